@@ -1,0 +1,1 @@
+"""schedd lets a robot's models share one GPU and keep their deadlines."""

@@ -1,0 +1,22 @@
+"""The `schedd` command. Each command imports what it needs when it runs, to keep --help quick."""
+
+import sys
+
+import typer
+
+from schedd.errors import ScheddError
+
+app = typer.Typer(
+    help="Lets a robot's models share one GPU and keep their deadlines.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="schedd")
+    except ScheddError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,13 @@
+"""The operator's TOML file: what it may say (`schema`) and how it is read (`load`)."""
+
+from schedd.config.load import load_config
+from schedd.config.schema import BrokerConfig, Config, DeviceConfig, PartitionConfig, WorkloadConfig
+
+__all__ = [
+    "BrokerConfig",
+    "Config",
+    "DeviceConfig",
+    "PartitionConfig",
+    "WorkloadConfig",
+    "load_config",
+]

@@ -1,0 +1,59 @@
+"""Reads a TOML file into a model. Each error names the file, the key and the fix."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from schedd.config.schema import Config
+from schedd.errors import ScheddError, suggest
+
+Model = TypeVar("Model", bound=BaseModel)
+_TOML_WORDS = {"dict_type": "a table", "model_type": "a table", "path_type": "a path in quotes"}
+
+
+def load_config(path: Path) -> Config:
+    return load_toml(path, Config)
+
+
+def load_toml(path: Path, schema: type[Model]) -> Model:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ScheddError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ScheddError(f"{path}: is not UTF-8 (byte {error.start}): save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ScheddError(f"{path}: is not valid TOML: {error}") from None
+    try:
+        return schema.model_validate(document, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        problems = (f"{path}: {_explain(problem, schema)}" for problem in error.errors())
+        raise ScheddError("\n".join(problems)) from None
+
+
+def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
+    location = tuple(part for part in problem["loc"] if part != "[key]")
+    match problem["type"]:
+        case "extra_forbidden":
+            text = f"unknown key; {suggest(str(location[-1]), _keys_at(schema, location[:-1]))}"
+        case "missing":
+            text = "is missing: add it"
+        case "value_error":
+            text = str(problem["ctx"]["error"])
+        case kind if kind in _TOML_WORDS:
+            text = f"should be {_TOML_WORDS[kind]}, not {problem['input']!r}"
+        case _:
+            text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
+    return f"{'.'.join(map(str, location))}: {text}" if location else text
+
+
+def _keys_at(schema: Any, location: tuple[int | str, ...]) -> list[str]:
+    for part in location:
+        if container_arguments := get_args(schema):
+            schema = container_arguments[-1]
+        else:
+            schema = schema.model_fields[part].annotation
+    return [field.alias or name for name, field in schema.model_fields.items()]

@@ -1,0 +1,32 @@
+"""Model runtimes: one module each, behind the interface in `base`.
+
+Only workers import a runtime's module, so the daemon needs none of the frameworks.
+"""
+
+from typing import NamedTuple
+
+
+class Runtime(NamedTuple):
+    module: str
+    extra: str  # the pip extra that installs its framework
+
+
+_BY_PREFIX = {
+    "python:": Runtime("schedd.runtimes.pytorch", "torch"),
+    "hf:": Runtime("schedd.runtimes.huggingface", "hf"),
+}
+_BY_SUFFIX = {
+    ".pt2": Runtime("schedd.runtimes.pytorch", "torch"),
+    ".onnx": Runtime("schedd.runtimes.onnx", "onnx"),
+}
+MODEL_FORMS = 'a .onnx or .pt2 file, "python:module:factory" or "hf:NAME"'
+
+
+def runtime_for(model: str) -> Runtime | None:
+    for prefix, runtime in _BY_PREFIX.items():
+        if model.startswith(prefix):
+            return runtime
+    for suffix, runtime in _BY_SUFFIX.items():
+        if model.lower().endswith(suffix):
+            return runtime
+    return None
