@@ -1,4 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
 from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+#pytest_plugins = ["tests.hardware_guard"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Workers load their models from tests/.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent.parent)])
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def mosquitto():
+    from tests.support import Mosquitto
+
+    with Mosquitto() as broker:
+        yield broker

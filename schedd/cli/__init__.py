@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from schedd.cli import demo, partition, serve
+from schedd.cli.exec import execute
 from schedd.errors import ScheddError
 
 app = typer.Typer(
@@ -13,6 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(serve.serve)
+app.command()(demo.demo)
+app.command("exec")(execute)
+app.add_typer(partition.app, name="partition")
 
 
 def main() -> None:

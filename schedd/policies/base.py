@@ -23,12 +23,16 @@ class Ticket(NamedTuple):
     arrived_ns: int
     deadline_ns: float = math.inf  # absolute
 
+    @property
+    def has_deadline(self) -> bool:
+        return self.deadline_ns != math.inf
+
 
 class Lane(NamedTuple):
     """A workload's jobs, which run one at a time in order of arrival."""
 
     workload: Traits
-    head: Ticket | None  # the started job, else the first that waits
+    head: Ticket  # the started job, else the first that waits
     started: bool
     jobs: int  # started and waiting
     done_ns: int  # how long the started job has run, pauses left out
@@ -57,8 +61,3 @@ class Policy(Protocol):
 
         The daemon starts or resumes their head jobs, and pauses every other started job.
         """
-
-
-def arrival(lane: Lane) -> int:
-    assert lane.head is not None
-    return lane.head.arrived_ns

@@ -6,7 +6,7 @@ workload so that no request can raise its own, and so that a response-time test 
 
 import math
 
-from schedd.policies.base import Lane, Traits, View, arrival
+from schedd.policies.base import Lane, Traits, View
 
 
 class DeadlinePolicy:
@@ -24,4 +24,4 @@ class DeadlinePolicy:
 
     def _order(self, lane: Lane) -> tuple[float, bool, int]:
         # Equals take turns by arrival and never interrupt each other.
-        return self.rank(lane.workload), not lane.started, arrival(lane)
+        return self.rank(lane.workload), not lane.started, lane.head.arrived_ns

@@ -1,6 +1,6 @@
 """Jobs run to their end in order of arrival. Nothing is protected: this is for comparison."""
 
-from schedd.policies.base import Traits, View, arrival
+from schedd.policies.base import Traits, View
 
 
 class FifoPolicy:
@@ -13,5 +13,5 @@ class FifoPolicy:
     def plan(self, view: View) -> frozenset[str]:
         if not view.lanes:
             return frozenset()
-        first = min(view.lanes, key=lambda lane: (not lane.started, arrival(lane)))
+        first = min(view.lanes, key=lambda lane: (not lane.started, lane.head.arrived_ns))
         return frozenset({first.workload.name})

@@ -1,0 +1,33 @@
+"""What several commands share."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from schedd.errors import ScheddError
+
+if TYPE_CHECKING:
+    from schedd.config import Config
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML config.")]
+
+
+@contextlib.contextmanager
+def using_config(path: Path) -> Iterator["Config"]:
+    """Loads the config, and names its file in errors that come from acting on it."""
+    from schedd.config import load_config
+
+    config = load_config(path)
+    try:
+        yield config
+    except ScheddError as error:
+        raise ScheddError(f"{path}: {error}") from None
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("schedd").setLevel(logging.INFO)

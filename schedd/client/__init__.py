@@ -1,0 +1,16 @@
+"""The Python client. It imports no model framework and no CUDA."""
+
+from schedd.client.asynchronous import Client
+from schedd.client.blocking import BlockingClient
+from schedd.client.results import JobError, JobExpired, JobFailed, JobRefused, Result, Unavailable
+
+__all__ = [
+    "BlockingClient",
+    "Client",
+    "JobError",
+    "JobExpired",
+    "JobFailed",
+    "JobRefused",
+    "Result",
+    "Unavailable",
+]

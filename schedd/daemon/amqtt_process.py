@@ -1,0 +1,39 @@
+"""The embedded broker's process."""
+
+import asyncio
+import logging
+import sys
+from typing import Any
+
+import uvloop
+from amqtt.broker import Broker
+
+from schedd.processes import tie_to_parent
+
+
+class _Broker(Broker):  # type: ignore[misc]
+    """amqtt 0.12, less two of its faults."""
+
+    async def _publish_retained_messages_for_subscription(self, wanted: Any, session: Any) -> None:
+        # It would give each new client the retained messages of everyone's subscriptions.
+        if any(subscriber is session for subscriber, _ in self._subscriptions.get(wanted[0], ())):
+            await super()._publish_retained_messages_for_subscription(wanted, session)
+
+    async def _client_message_loop(self, session: Any, handler: Any) -> None:
+        # It would keep every past client's subscriptions, and match each message against them.
+        await super()._client_message_loop(session, handler)
+        if session.clean_session and self._sessions.get(session.client_id, [None])[0] is session:
+            await self._delete_session(session.client_id)
+
+
+async def _serve(bind: str) -> None:
+    listeners = {"default": {"type": "tcp", "bind": bind}}
+    anyone = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
+    await _Broker({"listeners": listeners, "plugins": anyone}).start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    tie_to_parent(int(sys.argv[1]))
+    logging.disable()  # amqtt logs a client's every coming and going as an error
+    uvloop.run(_serve(sys.argv[2]))

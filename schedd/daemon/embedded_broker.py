@@ -1,0 +1,50 @@
+"""The embedded broker: amqtt in a process of its own, so that it never holds up the daemon."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator
+
+from schedd import processes
+from schedd.addresses import Address
+from schedd.errors import ScheddError
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def embedded_broker(address: Address) -> AsyncIterator[None]:
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server((address.host, address.port), family=family).close()
+    except OSError as error:
+        raise ScheddError(
+            f"broker.url: the embedded broker cannot listen on {address}: {error.strerror}; "
+            f'to use a broker that is there, add [broker] with url = "mqtt://{address}"'
+        ) from None
+    keeper = asyncio.create_task(_keep_running(address))
+    try:
+        await _until_listening(address)
+        yield
+    finally:
+        keeper.cancel()
+        await asyncio.wait([keeper])
+
+
+async def _keep_running(address: Address) -> None:
+    while True:
+        process = await processes.spawn("schedd.daemon.amqtt_process", str(address))
+        try:
+            log.error("the embedded broker %s", processes.describe_exit(await process.wait()))
+        finally:
+            await processes.stop(process, grace_s=1)
+        await asyncio.sleep(0.5)
+
+
+async def _until_listening(address: Address) -> None:
+    """Spares the log a warning about a broker that is only starting."""
+    for _ in range(250):
+        with contextlib.suppress(OSError), socket.create_connection((address.host, address.port)):
+            return
+        await asyncio.sleep(0.02)

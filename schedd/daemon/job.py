@@ -1,0 +1,53 @@
+"""A job inside the daemon. `answer` is the only way out, and it works once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from schedd.daemon.alarm import Alarm
+from schedd.policies.base import Ticket
+from schedd.protocol.hold_encoding import Grant
+from schedd.protocol.messages import Failure, Request, Success, Timing
+from schedd.protocol.topics import JobId
+
+Outcome: TypeAlias = Success | Grant | Failure
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: JobId
+    ticket: Ticket
+    request: Request
+    respond: Callable[[Outcome], None] | None  # None once answered
+    expiry: Alarm | None = None
+    started_ns: int | None = None
+    _paused_since_ns: int | None = None
+    _paused_ns: int = 0
+
+    def answer(self, outcome: Outcome) -> None:
+        respond, self.respond = self.respond, None
+        if self.expiry:
+            self.expiry.cancel()
+            self.expiry = None
+        if respond:
+            respond(outcome)
+
+    @property
+    def paused(self) -> bool:
+        return self._paused_since_ns is not None
+
+    def set_paused(self, paused: bool, now_ns: int) -> None:
+        self._paused_ns = self.paused_ns(now_ns)
+        self._paused_since_ns = now_ns if paused else None
+
+    def paused_ns(self, now_ns: int) -> int:
+        since = self._paused_since_ns
+        return self._paused_ns + (0 if since is None else now_ns - since)
+
+    def run_ns(self, now_ns: int) -> int:
+        return 0 if self.started_ns is None else now_ns - self.started_ns - self.paused_ns(now_ns)
+
+    def timing(self, now_ns: int) -> Timing:
+        run, paused = self.run_ns(now_ns), self.paused_ns(now_ns)
+        total = now_ns - self.ticket.arrived_ns
+        return Timing(*(round(ns / 1e6, 3) for ns in (total - run - paused, run, paused, total)))

@@ -1,0 +1,106 @@
+"""The daemon's two broker connections. Critical topics get their own, so nothing large delays them.
+
+The general connection hears every job, as it must to answer for unknown workloads. It leaves the
+critical ones alone while their connection is up.
+"""
+
+import asyncio
+import functools
+import logging
+import ssl
+from collections.abc import Callable
+
+import aiomqtt
+import msgspec
+from paho.mqtt.client import MQTTMessage
+
+from schedd.config import BrokerConfig, Config
+from schedd.daemon.intake import Intake
+from schedd.daemon.metrics import Metrics
+from schedd.errors import ScheddError
+from schedd.mqtt import Broker, Link
+from schedd.protocol import topics
+from schedd.protocol.status import Status
+from schedd.protocol.topics import JobId
+
+log = logging.getLogger(__name__)
+_OFFLINE = msgspec.json.encode(Status("offline"))
+_LAST_WORDS_S = 0.1
+
+
+class MqttFront:
+    def __init__(
+        self, config: Config, intake: Intake, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
+        self._node = node = config.node
+        self._intake = intake
+        self._metrics = metrics
+        self._critical_names = {name for name, w in config.workloads.items() if w.critical}
+        link = functools.partial(
+            Link,
+            _broker(config.broker),
+            on_message=self._receive,
+            on_change=on_change,
+            # amqtt delivers at the subscription's QoS, where others take the request's if lower.
+            qos=0 if config.broker.embedded else 2,
+        )
+        # A fixed id makes the broker drop a dead session, and send its will, before we speak.
+        will = aiomqtt.Will(topics.status_topic(node), _OFFLINE, qos=1, retain=True)
+        self._general = link(f"schedd-{node}", [topics.jobs_filter(node)], will=will)
+        filters = [topics.jobs_filter(node, name) for name in self._critical_names]
+        self._critical = link(f"schedd-{node}-critical", filters) if filters else self._general
+        self._links = list(dict.fromkeys([self._critical, self._general]))
+
+    @property
+    def problem(self) -> str | None:
+        return next((link.problem for link in self._links if not link.connected), None)
+
+    def start(self) -> None:
+        for link in self._links:
+            link.start()
+
+    def publish_status(self, status: Status) -> None:
+        topic = topics.status_topic(self._node)
+        self._general.publish(topic, msgspec.json.encode(status), qos=1, retain=True)
+
+    async def close(self) -> None:
+        await asyncio.sleep(_LAST_WORDS_S)  # replies must reach clients before the news below
+        self.publish_status(Status("offline"))
+        await asyncio.sleep(_LAST_WORDS_S)
+        for link in self._links:
+            await link.close()
+
+    def _receive(self, link: Link, message: MQTTMessage) -> None:
+        parsed = topics.parse(message.topic)
+        critical = parsed is not None and parsed[0].workload in self._critical_names
+        if critical and link is not self._critical and self._critical.connected:
+            return
+        if parsed is None:
+            self._metrics.ignored("bad_topic")
+        elif message.retain:
+            self._metrics.ignored("retained")
+            log.warning("not running the retained request at %r: clear it", message.topic)
+        else:
+            send = functools.partial(self._reply, link, message.qos)
+            self._intake.receive(*parsed, bytes(message.payload), send)
+
+    def _reply(self, link: Link, qos: int, job: JobId, encoding: str, payload: bytes) -> None:
+        link = link if link.connected else self._general
+        link.publish(topics.result_topic(self._node, job, encoding), payload, qos)
+
+
+def _broker(config: BrokerConfig) -> Broker:
+    key = "password_file"
+    try:
+        password = tls = None
+        if config.password_file:
+            password = config.password_file.read_text(encoding="utf-8-sig").rstrip("\n")
+        if config.address.tls:
+            key = "ca_file"
+            tls = ssl.create_default_context(cafile=config.ca_file)
+            if config.cert_file:
+                key = "cert_file"
+                tls.load_cert_chain(config.cert_file, config.key_file)
+    except (OSError, UnicodeDecodeError) as error:
+        raise ScheddError(f"broker.{key}: cannot use {getattr(config, key)}: {error}") from None
+    return Broker(config.address, config.username, password, tls)

@@ -1,0 +1,125 @@
+"""One worker process, from its start to its end."""
+
+import asyncio
+import functools
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from schedd import processes
+from schedd.daemon.assignments import Assignment
+from schedd.daemon.channel import Channel
+from schedd.daemon.dispatcher import Dispatcher
+from schedd.daemon.workload import Workload
+from schedd.errors import ScheddError
+from schedd.protocol.messages import Failure, Reason
+from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Setup, Warm
+from schedd.worker.runner import GatesUnusable
+
+MODULE = "schedd.worker"
+_STOP_GRACE_S = 3.0
+_WATCH_S = 0.25
+
+
+class WorkerProcess:
+    def __init__(self, assignment: Assignment, dispatcher: Dispatcher) -> None:
+        self._assignment = assignment
+        self._dispatcher = dispatcher
+        self._process: asyncio.subprocess.Process | None = None
+        self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._channels: Mapping[Workload, Channel] = {
+            workload: Channel(
+                functools.partial(dispatcher.finish, workload), self._lose, self._send_signal
+            )
+            for workload in map(dispatcher.workloads.__getitem__, assignment.loads)
+        }
+
+    async def load(self) -> None:
+        pairs = [(c.far_end.fileno(), c.slot_descriptor) for c in self._channels.values()]
+        setup = Setup(pairs, self._assignment.cores, self._assignment.green)
+        self._process = await processes.spawn(
+            MODULE,
+            msgspec.json.encode(setup).decode(),
+            fds=[descriptor for pair in pairs for descriptor in pair],
+            env=self._assignment.environment,
+        )
+        for channel in self._channels.values():
+            channel.far_end.close()
+        for workload in self._channels:
+            await self._ask(workload, self._assignment.loads[workload.name])
+
+    async def warm(self) -> None:
+        """No workload serves until all are warm: a capture would disturb its neighbour's jobs."""
+        assert self._process is not None
+        answers = {workload: await self._ask(workload, Warm()) for workload in self._channels}
+        for workload, ready in answers.items():
+            assert isinstance(ready, Ready)
+            self._channels[workload].attach(ready)
+            workload.inputs, workload.outputs = ready.inputs, ready.outputs
+            workload.execution, workload.worker_pid = ready.execution, self._process.pid
+            workload.serve_with(self._channels[workload], ready.run_ns)
+
+    async def watch(self) -> None:
+        """Returns once the process is of no more use, with its jobs answered."""
+        while not self._lost.done():
+            await asyncio.wait([self._lost], timeout=_WATCH_S)
+            for workload in self._channels:
+                limit_s = _hang_limit_s(workload)
+                if (
+                    workload.running
+                    and workload.running.run_ns(time.monotonic_ns()) > limit_s * 1e9
+                ):
+                    self._lose(f"hung: a job of {workload.name} ran past hang_s = {limit_s:g}")
+
+    async def stop(self) -> str:
+        """Ends the process, and says what became of it."""
+        self._lose("was stopped")
+        cause = self._lost.result()
+        if self._process:
+            if cause is None:  # it is on its way out, and a signal would hide why
+                await asyncio.wait([asyncio.create_task(self._process.wait())], timeout=1)
+            await processes.stop(self._process, _STOP_GRACE_S)
+            cause = cause or processes.describe_exit(await self._process.wait())
+        for channel in self._channels.values():
+            channel.close()
+        self._channels = {}
+        return f"its worker {cause}"
+
+    async def _ask(self, workload: Workload, command: Load | Warm) -> Answer:
+        asking = asyncio.ensure_future(self._channels[workload].ask(command))
+        either: list[asyncio.Future[Any]] = [asking, self._lost]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+        answer = Failed(await self.stop()) if self._lost.done() else asking.result()
+        if isinstance(answer, GatesBroken):
+            raise GatesUnusable(answer.detail)
+        if isinstance(answer, Failed):
+            raise ScheddError(
+                f"workloads.{workload.name}: {workload.config.model}: {answer.detail}"
+            )
+        return answer
+
+    def _lose(self, cause: str | None) -> None:
+        if self._lost.done():
+            return
+        self._lost.set_result(cause)
+        failure = Failure("failed", Reason.WORKER_LOST, f"its worker {cause or 'ended'}")
+        for workload, channel in self._channels.items():
+            channel.stop_listening()
+            workload.worker_pid = None
+            self._dispatcher.suspend(workload, failure)
+
+    def _send_signal(self, number: signal.Signals) -> None:
+        if self._process:
+            processes.send_signal(self._process, number)
+
+
+def _hang_limit_s(workload: Workload) -> float:
+    """A hung critical job keeps others' gates shut, so it is given up on sooner."""
+    floor_s = 5 if workload.config.critical else 60
+    return workload.config.hang_s or max(floor_s, 20 * workload.typical_ns / 1e9)

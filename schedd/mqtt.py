@@ -1,0 +1,158 @@
+"""One MQTT connection that stays up: it reconnects, resubscribes and knows the broker's limit."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiomqtt
+from aiomqtt.exceptions import MqttConnectError
+from paho.mqtt.client import MQTTMessage
+
+from schedd.addresses import Address
+
+log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # a client raises Unavailable, and need not print too
+KEEPALIVE_S = 5
+_PROTOCOL_LIMIT = 268_435_455
+_PACKET_OVERHEAD = 9  # fixed header, topic length and packet id
+_RETRY_S = (0.05, 1.0)
+
+
+@dataclass(frozen=True)
+class Broker:
+    address: Address
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+
+
+class PacketTooLarge(ValueError):
+    """Sending it would make the broker close the connection."""
+
+
+class _Session(aiomqtt.Client):
+    """aiomqtt without its queues: messages pass in and out with no task between."""
+
+    packet_limit = _PROTOCOL_LIMIT
+    receive: Callable[[MQTTMessage], None]
+
+    def _on_connect(
+        self, client: Any, userdata: Any, flags: Any, reason_code: Any, properties: Any = None
+    ) -> None:
+        self.packet_limit = getattr(properties, "MaximumPacketSize", _PROTOCOL_LIMIT)
+        super()._on_connect(client, userdata, flags, reason_code, properties)
+
+    def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
+        try:
+            self.receive(message)
+        except Exception:  # raised here, it would drop the connection and other clients' jobs
+            log.exception("a message could not be handled")
+
+    def send(self, topic: str, payload: bytes, qos: int, retain: bool) -> None:
+        self._client.publish(topic, payload, qos, retain)
+
+
+class Link:
+    def __init__(
+        self,
+        broker: Broker,
+        identifier: str,
+        filters: Sequence[str],
+        on_message: Callable[["Link", MQTTMessage], None],
+        on_change: Callable[[], None],
+        *,
+        qos: int,
+        will: aiomqtt.Will | None = None,
+    ) -> None:
+        self._broker = broker
+        self._identifier = identifier
+        self._subscriptions = [(topic_filter, qos) for topic_filter in filters]
+        self._on_message = on_message
+        self._on_change = on_change
+        self._will = will
+        self._session: _Session | None = None
+        self._packet_limit = _PROTOCOL_LIMIT
+        self._task: asyncio.Task[None] | None = None
+        self.problem = "not connected yet"
+
+    @property
+    def connected(self) -> bool:
+        return self._session is not None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._stay_connected())
+
+    async def close(self) -> None:
+        """Sends what is queued, then leaves cleanly, so that the will is not published."""
+        while self._task and not self._task.done():
+            self._task.cancel()  # again and again, as Python 3.11's wait_for can swallow one
+            await asyncio.wait([self._task], timeout=1)
+
+    def publish(self, topic: str, payload: bytes, qos: int = 0, *, retain: bool = False) -> None:
+        """Queues a message. With no connection it is dropped: its receiver sees the outage too."""
+        size = len(payload) + len(topic.encode()) + _PACKET_OVERHEAD
+        if size > self._packet_limit:
+            raise PacketTooLarge(
+                f"the message is {size} bytes and the broker takes {self._packet_limit}: "
+                "use the shm encoding, or raise the broker's max_packet_size"
+            )
+        if self._session:
+            self._session.send(topic, payload, qos, retain)
+
+    async def _stay_connected(self) -> None:
+        delay = _RETRY_S[0]
+        while True:
+            try:
+                await self._serve_one_session()
+            except aiomqtt.MqttError as error:
+                problem = f"no connection to the broker at {self._broker.address}: {error}"
+                if self.connected or problem != self.problem:
+                    log.warning("%s; retrying", problem)
+                self.problem = problem
+            finally:
+                if self.connected:
+                    self._session, delay = None, _RETRY_S[0]
+                    self._on_change()
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, _RETRY_S[1])
+
+    async def _serve_one_session(self) -> None:
+        # Only MQTT 5 tells the packet limit, and only 3.1.1 is spoken by every broker.
+        self._packet_limit = _PROTOCOL_LIMIT
+        with contextlib.suppress(MqttConnectError):
+            async with self._new_session(aiomqtt.ProtocolVersion.V5, None) as probe:
+                self._packet_limit = probe.packet_limit
+        async with self._new_session(aiomqtt.ProtocolVersion.V311, self._will) as session:
+            codes: Sequence[Any] = await session.subscribe(self._subscriptions)
+            if any(code.is_failure for code in codes):
+                raise aiomqtt.MqttError("it refused a subscription: check its access rules")
+            self._session = session
+            self._on_change()
+            await anext(session.messages)  # yields nothing, and raises when the connection ends
+
+    def _new_session(
+        self, protocol: aiomqtt.ProtocolVersion, will: aiomqtt.Will | None
+    ) -> _Session:
+        broker = self._broker
+        session = _Session(
+            broker.address.host,
+            broker.address.port,
+            identifier=self._identifier,
+            username=broker.username,
+            password=broker.password,
+            tls_context=(broker.tls or ssl.create_default_context())
+            if broker.address.tls
+            else None,
+            protocol=protocol,
+            will=will,
+            keepalive=KEEPALIVE_S,
+            timeout=KEEPALIVE_S,
+            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+        )
+        session.receive = lambda message: self._on_message(self, message)
+        return session

@@ -1,0 +1,54 @@
+"""Child processes that cannot outlive their parent."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+
+_PR_SET_PDEATHSIG = 1
+
+
+async def spawn(
+    module: str, *arguments: str, fds: Sequence[int] = (), env: Mapping[str, str] = {}
+) -> asyncio.subprocess.Process:
+    """Runs `module`, which gets this process's id as its first argument for `tie_to_parent`."""
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module, str(os.getpid()), *arguments),
+        stdin=asyncio.subprocess.DEVNULL,
+        pass_fds=fds,
+        env={**os.environ, **env},
+    )
+
+
+def tie_to_parent(parent_pid: int, on_death: signal.Signals = signal.SIGKILL) -> None:
+    """Leaves Ctrl-C to the parent, which stops its children in order, and dies when it does."""
+    os.setpgrp()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # logs may still go to the terminal
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(on_death))
+    if os.getppid() != parent_pid:  # it died before the call above
+        os._exit(1)
+
+
+def send_signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
+async def stop(process: asyncio.subprocess.Process, grace_s: float) -> None:
+    send_signal(process, signal.SIGTERM)
+    try:
+        async with asyncio.timeout(grace_s):
+            await process.wait()
+    except TimeoutError:
+        send_signal(process, signal.SIGKILL)
+        await process.wait()
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode < 0:
+        return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
+    return f"exited with status {returncode}"

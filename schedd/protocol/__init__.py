@@ -1,0 +1,1 @@
+"""What crosses the wire: topics, encodings, outcomes and the status. Daemon and client share it."""

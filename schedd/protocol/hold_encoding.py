@@ -1,0 +1,20 @@
+"""`hold` and `release`: an outside program asks for its turn on the device, and ends it."""
+
+import msgspec
+
+from schedd.protocol.messages import Options, Request, Timing, parse_json
+
+
+class _Request(Options, forbid_unknown_fields=True):
+    pass
+
+
+class Grant(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    """Less urgent work is paused for `hold_ms` from now, or until the release."""
+
+    hold_ms: float
+    timing: Timing
+
+
+def decode_request(payload: bytes) -> Request:
+    return Request(parse_json(payload or b"{}", _Request, 'nothing, or {"deadline_ms": 10}'))

@@ -1,0 +1,111 @@
+"""Requests and outcomes, whatever their encoding."""
+
+import functools
+from collections.abc import Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from schedd.errors import suggest
+from schedd.tensors import Array, Specs, TensorSpec, describe
+
+Payload = TypeVar("Payload")
+MAX_DETAIL_LENGTH = 1000
+
+
+class Options(msgspec.Struct, kw_only=True, omit_defaults=True):
+    deadline_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    sent_ns: Annotated[int, msgspec.Meta(ge=0)] | None = None  # on the clock that boot_id names
+    boot_id: str | None = None
+
+
+@functools.cache
+def boot_id() -> str:
+    """Names this machine's monotonic clock."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A position in a shared-memory file."""
+
+    path: str
+    offset: int
+
+
+class Request(NamedTuple):
+    options: Options
+    inputs: Mapping[str, Array] = {}
+    shared_inputs: Mapping[str, Place] = {}
+    shared_outputs: Place | None = None
+
+
+class Timing(msgspec.Struct, frozen=True):
+    queue_ms: float
+    run_ms: float
+    paused_ms: float
+    total_ms: float
+
+
+class Success(NamedTuple):
+    outputs: Mapping[str, Array]
+    timing: Timing
+
+
+class Reason(StrEnum):
+    UNKNOWN_WORKLOAD = "unknown_workload"
+    BAD_INPUT = "bad_input"
+    NOT_READY = "not_ready"
+    DRAINING = "draining"
+    QUEUE_FULL = "queue_full"
+    TOO_LATE = "too_late"
+    CANCELLED = "cancelled"
+    DEADLINE = "deadline"
+    MODEL_ERROR = "model_error"
+    WORKER_LOST = "worker_lost"
+    UNDELIVERABLE = "undeliverable"
+
+
+class Failure(msgspec.Struct, frozen=True):
+    status: Literal["refused", "expired", "failed"]
+    reason: str
+    detail: str
+
+    def encode(self) -> bytes:
+        # Details quote the request, which must not be able to inflate its own reply.
+        short = msgspec.structs.replace(self, detail=self.detail[:MAX_DETAIL_LENGTH])
+        return msgspec.json.encode(short)
+
+
+class BadInput(Exception):
+    """The message says what was expected and what came."""
+
+
+def parse_json(payload: bytes | msgspec.Raw, form: type[Payload], expected: str) -> Payload:
+    try:
+        return msgspec.json.decode(bytes(payload).decode("utf-8-sig"), type=form)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise BadInput(f"expected {expected}; got {len(payload)} bytes: {error}") from None
+
+
+def check_names(given: Mapping[str, object], expected: Specs) -> None:
+    if given.keys() == expected.keys():
+        return
+    problem = f"expected inputs {describe(expected)}; got {', '.join(given) or 'none'}"
+    missing = [name for name in expected if name not in given]
+    unknown = [name for name in given if name not in expected]
+    if missing and unknown:
+        problem += f"; for {unknown[0]!r}, {suggest(unknown[0][:64], missing)}"
+    raise BadInput(problem)
+
+
+def check_specs(given: Specs, expected: Specs) -> None:
+    check_names(given, expected)
+    for name, spec in expected.items():
+        if given[name] != spec:
+            raise mismatch(name, spec, given[name])
+
+
+def mismatch(name: str, expected: TensorSpec, got: object) -> BadInput:
+    return BadInput(f"input {name!r}: expected {expected}, got {got}")

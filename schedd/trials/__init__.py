@@ -1,0 +1,1 @@
+"""Runs schedd against itself: a daemon, models and traffic for the demo and for measurements."""

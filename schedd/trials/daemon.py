@@ -1,0 +1,68 @@
+"""A throwaway `schedd serve` on free loopback ports."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from schedd.client import BlockingClient, Unavailable
+from schedd.errors import ScheddError
+from schedd.protocol.status import Status
+
+
+@dataclass(frozen=True)
+class TrialDaemon:
+    process: subprocess.Popen[bytes]
+    config_path: Path
+    url: str
+    node: str
+    metrics_url: str
+
+    @property
+    def log(self) -> str:
+        return self.config_path.with_suffix(".log").read_text(errors="replace")
+
+    def wait_ready(self) -> Status:
+        with BlockingClient(self.url, node=self.node) as client:
+            while self.process.poll() is None:
+                with contextlib.suppress(Unavailable):
+                    return client.wait_ready(timeout_s=0.2)
+        raise ScheddError(f"the daemon did not start:\n{self.log}")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+@contextlib.contextmanager
+def trial_daemon(settings: Mapping[str, Any]) -> Iterator[TrialDaemon]:
+    """`settings` is a config. Without a broker in it, the daemon runs its own."""
+    config: dict[str, Any] = {
+        "node": f"trial-{os.urandom(4).hex()}",
+        "broker": {"url": f"mqtt://127.0.0.1:{free_port()}", "embedded": True},
+        "metrics": {"listen": f"127.0.0.1:{free_port()}"},
+        **settings,
+    }
+    with tempfile.TemporaryDirectory(prefix="schedd-") as folder:
+        path = Path(folder, "schedd.toml")
+        path.write_text(tomli_w.dumps(config))
+        with path.with_suffix(".log").open("wb") as log:
+            command = [sys.executable, "-m", "schedd", "serve", str(path)]
+            process = subprocess.Popen(command, stdout=log, stderr=log)
+        with process:
+            try:
+                metrics_url = f"http://{config['metrics']['listen']}"
+                yield TrialDaemon(
+                    process, path, config["broker"]["url"], config["node"], metrics_url
+                )
+            finally:
+                process.terminate()

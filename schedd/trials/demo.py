@@ -1,0 +1,152 @@
+"""`schedd demo`: ResNet-50 at a fixed rate, alone and then beside a vision transformer."""
+
+import asyncio
+import contextlib
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from schedd.errors import ScheddError
+from schedd.protocol.status import Status
+from schedd.tensors import sample
+from schedd.trials.daemon import TrialDaemon, trial_daemon
+from schedd.trials.traffic import closed_loop, percentile, send_periodically
+
+CRITICAL_WEIGHTS = "microsoft/resnet-50"
+BACKGROUND_WEIGHTS = "google/vit-base-patch16-224"
+_DIFFERENT_IMAGES = 64
+
+
+class Pace(NamedTuple):
+    rate_hz: float
+    deadline_ms: float
+
+    @staticmethod
+    def suited_to(run_ms: float) -> "Pace":
+        """A deadline with room for the broker, and a rate that leaves most of the device free."""
+        deadline_ms = math.ceil(3 * run_ms + 3)
+        return Pace(min(100, float(f"{1000 / deadline_ms:.2g}")), deadline_ms)
+
+
+class Row(NamedTuple):
+    label: str
+    latencies_ms: list[float]
+    images_per_s: float | None
+
+
+class Demo:
+    def __init__(self, device: str | None, seconds: float) -> None:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise ScheddError("the demo needs models: install schedd with its [demo] extra")
+        self._console = Console(highlight=False, markup=False)
+        self._seconds = seconds
+        self._device = device or ("cuda:0" if _has_gpu() else "cpu")
+        self._on_gpu = self._device != "cpu"
+        self._batch = 128 if self._on_gpu else 8
+        self._weights: dict[str, str] = {}
+
+    def run(self) -> None:
+        say = self._console.print
+        say(f"Running on the {'GPU' if self._on_gpu else 'CPU'} ({self._device}).")
+        with self._console.status("Fetching the models (450 MB the first time)"):
+            self._weights = _download()
+        if not self._weights:
+            say("Offline: using the same architectures with random weights.")
+
+        # The pace depends on the device, so at first each request brings its own deadline.
+        with trial_daemon(self._config("fifo", Pace(100, 60_000))) as daemon:
+            status = self._load(daemon, "fifo")
+            camera, heavy = status.workloads["camera"], status.workloads["heavy"]
+            assert camera.run_ms is not None and camera.execution is not None
+            pace = Pace.suited_to(camera.run_ms)
+            say(
+                f"Critical: ResNet-50, {camera.run_ms:.1f} ms on {camera.execution.device}, "
+                f"at {pace.rate_hz:g} Hz, due in {pace.deadline_ms:g} ms.\n"
+                f"Background: ViT-B/16, {heavy.run_ms:.0f} ms a batch of {self._batch}, nonstop."
+            )
+            rows = [self._measure(label, daemon, status, pace) for label in ("alone", "fifo")]
+        with trial_daemon(self._config("deadline", pace)) as daemon:
+            rows.append(self._measure("deadline", daemon, self._load(daemon, "deadline"), pace))
+        say(_table(rows))
+
+    def _load(self, daemon: TrialDaemon, policy: str) -> Status:
+        with self._console.status(f"Starting a broker and a daemon with the {policy} policy"):
+            return daemon.wait_ready()
+
+    def _measure(self, label: str, daemon: TrialDaemon, status: Status, pace: Pace) -> Row:
+        images = [sample(status.workloads["camera"].inputs, n) for n in range(_DIFFERENT_IMAGES)]
+        jobs = [images[n % len(images)] for n in range(math.ceil(self._seconds * pace.rate_hz))]
+        load = contextlib.nullcontext() if label == "alone" else closed_loop(daemon, "heavy")
+        # No refresh thread: it would compete with the client that is being timed.
+        with Progress(console=self._console, auto_refresh=False) as progress:
+            task = progress.add_task(f"{label:8}", total=len(jobs))
+            progress.refresh()
+
+            def advance() -> None:
+                progress.advance(task)
+                if progress.tasks[0].completed % math.ceil(pace.rate_hz) == 0:
+                    asyncio.get_running_loop().call_later(0.001, progress.refresh)
+
+            with load as throughput:
+                answers = send_periodically(daemon, "camera", jobs, *pace, advance)
+        latencies = [answer.latency_ms for answer in answers]
+        return Row(label, latencies, throughput.jobs_per_s * self._batch if throughput else None)
+
+    def _config(self, policy: str, pace: Pace) -> dict[str, Any]:
+        def workload(factory: str, weights: str, batch: int) -> dict[str, Any]:
+            return {
+                "model": f"python:schedd.trials.models:{factory}",
+                "args": {"half": self._on_gpu, "weights": self._weights.get(weights, "")},
+                "inputs": {"image": {"dtype": "uint8", "shape": [batch, 224, 224, 3]}},
+            }
+
+        camera = workload("resnet50", CRITICAL_WEIGHTS, 1) | {"class": "critical"} | pace._asdict()
+        heavy = workload("vit", BACKGROUND_WEIGHTS, self._batch)
+        workloads = {"camera": camera, "heavy": heavy}
+        return {"policy": policy, "device": {"id": self._device}, "workloads": workloads}
+
+
+def _has_gpu() -> bool:
+    """Asked of another process, which keeps PyTorch out of the one that times the jobs."""
+    question = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", question], capture_output=True).returncode == 0
+
+
+def _download() -> dict[str, str]:
+    """Each checkpoint's folder, or nothing if one cannot be had."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return {
+            name: str(Path(hf_hub_download(name, file)).parent)
+            for name in (CRITICAL_WEIGHTS, BACKGROUND_WEIGHTS)
+            for file in ("config.json", "model.safetensors")
+        }
+    except OSError:
+        return {}
+
+
+def _table(rows: list[Row]) -> Table:
+    table = Table("", caption="Latency is at the client, from when a frame was due.")
+    for heading in ("p50 ms", "p99 ms", "misses", "background images/s"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        tails = (percentile(row.latencies_ms, percent) for percent in (50, 99))
+        table.add_row(
+            row.label,
+            *("missed" if math.isinf(tail) else f"{tail:.2f}" for tail in tails),
+            f"{row.latencies_ms.count(math.inf)} of {len(row.latencies_ms)}",
+            "-" if row.images_per_s is None else f"{row.images_per_s:.1f}",
+        )
+    return table

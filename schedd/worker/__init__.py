@@ -1,0 +1,1 @@
+"""Worker processes: they own the device contexts, and only execute what the daemon decides."""

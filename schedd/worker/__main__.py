@@ -1,0 +1,68 @@
+"""A worker process: one thread for each workload, until the daemon stops it or dies."""
+
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from schedd.processes import tie_to_parent
+from schedd.worker.cpu import CpuRunner
+from schedd.worker.lane import Lane
+from schedd.worker.messages import Load, Setup
+from schedd.worker.runner import Runner
+
+_FINISH_S = 1.0
+
+
+def main() -> None:
+    setup = msgspec.json.decode(sys.argv[2], type=Setup)
+    logging.basicConfig(format=f"%(levelname)s worker {os.getpid()}: %(message)s")
+    sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
+    lanes = [Lane(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels]
+    signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))
+    # A stopped CPU worker could not handle a signal. A GPU worker has gates to open first.
+    tie_to_parent(int(sys.argv[1]), signal.SIGKILL if setup.cores else signal.SIGTERM)
+    if setup.cores:
+        os.sched_setaffinity(0, setup.cores)
+
+    ended = threading.Event()
+
+    def serve(lane: Lane) -> None:
+        try:
+            lane.serve()
+        finally:
+            ended.set()
+
+    for lane in lanes:
+        threading.Thread(target=serve, args=[lane], daemon=True).start()
+    ended.wait()
+    _leave(lanes)
+
+
+def _runner_factory(setup: Setup) -> Callable[[Load], Runner]:
+    if setup.cores:
+        return functools.partial(CpuRunner, setup)
+    from schedd.worker.cuda.runner import CudaRunner
+
+    return functools.partial(CudaRunner, setup)
+
+
+def _leave(lanes: Sequence[Lane]) -> None:
+    """A context is never torn down while its work waits at a gate."""
+    for lane in lanes:
+        if lane.slot:
+            lane.slot.set_gate(is_open=True)
+    give_up = time.monotonic() + _FINISH_S
+    while any(lane.busy for lane in lanes) and time.monotonic() < give_up:
+        time.sleep(0.005)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The GPU path: contexts, graph capture, gates and host-side pausing."""

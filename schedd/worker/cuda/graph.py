@@ -1,0 +1,123 @@
+"""Captures a stream's work as a CUDA graph, and makes launchable variants of it."""
+
+import functools
+import graphlib
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from schedd.worker.cuda.context import Context
+from schedd.worker.cuda.driver import call, cu
+from schedd.worker.slot import GATE_OPEN
+
+AddNode = Callable[[Any, list[Any]], Any]  # (graph, dependencies) -> the new node
+_TIMED_RUNS = 5
+
+
+class Graph:
+    """Nodes are numbered in an order in which they can run."""
+
+    def __init__(self, context: Context, stream: Any, enqueue: Callable[[], None]) -> None:
+        self._context, self._stream = context, stream
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call(cu.cuStreamBeginCapture, stream, mode)
+        try:
+            enqueue()
+        except Exception:
+            cu.cuStreamEndCapture(stream)
+            raise
+        self._graph = call(cu.cuStreamEndCapture, stream)
+
+        nodes, _ = call(cu.cuGraphGetNodes, self._graph, call(cu.cuGraphGetNodes, self._graph)[-1])
+        self._parents: dict[int, list[Any]] = defaultdict(list)
+        overlapping = set()
+        if count := call(cu.cuGraphGetEdges, self._graph)[-1]:
+            parents, children, edges, _ = call(cu.cuGraphGetEdges, self._graph, count)
+            for parent, child, edge in zip(parents, children, edges, strict=True):
+                self._parents[int(child)].append(parent)
+                if edge.type or edge.from_port or edge.to_port:
+                    overlapping.add(int(child))
+        by_id = {int(node): node for node in nodes}
+        order = graphlib.TopologicalSorter({i: map(int, self._parents[i]) for i in by_id})
+        self._nodes = [by_id[i] for i in order.static_order()]
+        # A kernel on a programmatic edge starts before its parent ends. Nothing fits between them.
+        self.breaks = [i for i, node in enumerate(self._nodes) if int(node) not in overlapping]
+
+    def whole(self) -> Any:
+        return self._with_nodes_before({})
+
+    def gated(self, points: Sequence[int], gate_address: int) -> Any:
+        """A variant that waits, before each of these nodes, until the gate is open."""
+        wait = cu.CUstreamBatchMemOpParams()
+        wait.waitValue.operation = cu.CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WAIT_VALUE_32
+        wait.waitValue.address = gate_address
+        wait.waitValue.value = GATE_OPEN
+        wait.waitValue.flags = cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
+        parameters = cu.CUDA_BATCH_MEM_OP_NODE_PARAMS()
+        parameters.ctx = self._context.handle  # in a green context, the primary one would hang
+        parameters.count = 1
+        parameters.paramArray = [wait]
+
+        def add_gate(graph: Any, after: list[Any]) -> Any:
+            return call(cu.cuGraphAddBatchMemOpNode, graph, after, len(after), parameters)
+
+        return self._with_nodes_before(dict.fromkeys(points, add_gate))
+
+    def pieces(self, points: Sequence[int]) -> list[Any]:
+        """The graph cut before each of these nodes, to be launched in order on one stream."""
+        pieces = []
+        for start, end in pairwise([*points, len(self._nodes)]):
+            clone = call(cu.cuGraphClone, self._graph)
+            outside = self._nodes[:start] + self._nodes[end:]
+            for node in [call(cu.cuGraphNodeFindInClone, node, clone) for node in outside]:
+                call(cu.cuGraphDestroyNode, node)
+            pieces.append(self._instantiate(clone))
+        return pieces
+
+    def stretches_ms(self) -> list[float]:
+        """How long the work from each break to the next takes."""
+        begin, end, *stamps = (call(cu.cuEventCreate, 0) for _ in range(len(self.breaks) + 2))
+
+        def add_stamp(event: Any, graph: Any, after: list[Any]) -> Any:
+            return call(cu.cuGraphAddEventRecordNode, graph, after, len(after), event)
+
+        def measure(executable: Any, events: list[Any]) -> list[float]:
+            runs = []
+            for _ in range(_TIMED_RUNS):
+                call(cu.cuEventRecord, begin, self._stream)
+                call(cu.cuGraphLaunch, executable, self._stream)
+                call(cu.cuEventRecord, end, self._stream)
+                call(cu.cuStreamSynchronize, self._stream)
+                runs.append([call(cu.cuEventElapsedTime, a, b) for a, b in pairwise(events)])
+            call(cu.cuGraphExecDestroy, executable)
+            return [statistics.median(times) for times in zip(*runs, strict=True)]
+
+        adders = (functools.partial(add_stamp, event) for event in stamps)
+        stamped = self._with_nodes_before(dict(zip(self.breaks, adders, strict=True)))
+        inflated = measure(stamped, [*stamps, end])
+        (total,) = measure(self.whole(), [begin, end])
+        for event in (begin, end, *stamps):
+            call(cu.cuEventDestroy, event)
+        stamp_cost = max(0.0, sum(inflated) - total) / len(inflated)
+        return [max(0.0, stretch - stamp_cost) for stretch in inflated]
+
+    def _with_nodes_before(self, additions: dict[int, AddNode]) -> Any:
+        clone = call(cu.cuGraphClone, self._graph)
+        for index, add_node in additions.items():
+            node, *parents = (
+                call(cu.cuGraphNodeFindInClone, original, clone)
+                for original in [self._nodes[index], *self._parents[int(self._nodes[index])]]
+            )
+            if parents:
+                targets = [node] * len(parents)
+                call(cu.cuGraphRemoveDependencies, clone, parents, targets, None, len(parents))
+            call(cu.cuGraphAddDependencies, clone, [add_node(clone, parents)], [node], None, 1)
+        return self._instantiate(clone)
+
+    def _instantiate(self, clone: Any) -> Any:
+        executable = call(cu.cuGraphInstantiate, clone, 0)
+        call(cu.cuGraphUpload, executable, self._stream)
+        call(cu.cuGraphDestroy, clone)
+        return executable

@@ -1,0 +1,207 @@
+"""Real brokers and daemons for tests, and ways to look at them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+
+import aiomqtt
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from schedd.addresses import broker_address
+from schedd.client import Client
+from schedd.trials.daemon import free_port, trial_daemon
+
+ROOT = Path(__file__).parent.parent
+
+
+class Mosquitto:
+    """Runs with the shipped settings, on a port of its own."""
+
+    def __init__(self, extra=""):
+        self.port = free_port()
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        shipped = (ROOT / "configs/mosquitto.conf").read_text()
+        self._settings = shipped.replace("listener 1883", f"listener {self.port}") + extra
+
+    def start(self):
+        program = shutil.which("mosquitto", path=os.environ["PATH"] + ":/usr/sbin")
+        assert program, "Mosquitto is not installed: run `make test`"
+        with tempfile.NamedTemporaryFile("w", suffix=".conf") as file:
+            file.write(self._settings + ("\nuser root\n" if os.geteuid() == 0 else ""))
+            file.flush()
+            self.process = subprocess.Popen([program, "-c", file.name], stderr=subprocess.DEVNULL)
+            eventually(self._listens)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def model(factory, shape=(1, 8), dtype="float32", name="x", args=None, **settings):
+    return {
+        "model": f"python:tests.models:{factory}",
+        "args": args or {},
+        "inputs": {name: {"dtype": dtype, "shape": list(shape)}},
+        **settings,
+    }
+
+
+def critical(deadline_ms, rate_hz=100):
+    return {"class": "critical", "rate_hz": rate_hz, "deadline_ms": deadline_ms}
+
+
+def external(run_ms, deadline_ms, **settings):
+    return {"kind": "external", "run_ms": run_ms, **critical(deadline_ms, 0.2), **settings}
+
+
+def settings_for(broker, workloads, /, **settings):
+    where = {"broker": {"url": broker.url}} if broker else {}
+    return {"device": {"id": "cpu"}, "workloads": workloads, **where, **settings}
+
+
+@contextlib.contextmanager
+def serving(broker, workloads, /, **settings):
+    with trial_daemon(settings_for(broker, workloads, **settings)) as daemon:
+        try:
+            daemon.wait_ready()
+            yield daemon
+        finally:
+            print(daemon.log)
+
+
+def failed_start(broker, workloads, /, **settings):
+    """What a daemon that cannot start tells the operator."""
+    with trial_daemon(settings_for(broker, workloads, **settings)) as daemon:
+        assert daemon.process.wait(120) == 1
+        return daemon.log
+
+
+@contextlib.asynccontextmanager
+async def connect(daemon, **options):
+    async with Client(daemon.url, node=daemon.node, **options) as client:
+        await client.wait_ready(120)
+        yield client
+
+
+class Raw:
+    """A client that knows only the documented topics."""
+
+    def __init__(self, daemon, mqtt, name):
+        self.daemon, self.mqtt, self.name = daemon, mqtt, name
+
+    async def send(self, workload, encoding, payload, job=None, **options):
+        job = job or uuid.uuid4().hex
+        topic = f"schedd/{self.daemon.node}/jobs/{workload}/{self.name}/{job}/{encoding}"
+        body = json.dumps(payload) if isinstance(payload, dict) else payload
+        await self.mqtt.publish(topic, body, **options)
+        return job
+
+    async def receive(self):
+        return await asyncio.wait_for(anext(self.mqtt.messages), 30)
+
+    async def ask(self, workload, encoding, payload, **options):
+        job = await self.send(workload, encoding, payload, **options)
+        reply = await self.receive()
+        assert reply.topic.value.split("/")[2:6] == ["results", workload, self.name, job]
+        return json.loads(reply.payload)
+
+
+@contextlib.asynccontextmanager
+async def raw_client(daemon, **options):
+    name = uuid.uuid4().hex
+    async with aiomqtt.Client("127.0.0.1", broker_address(daemon.url).port, **options) as mqtt:
+        await mqtt.subscribe(f"schedd/{daemon.node}/results/+/{name}/#", qos=2)
+        yield Raw(daemon, mqtt, name)
+
+
+def get(daemon, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(daemon.metrics_url + path, timeout=10) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def samples(daemon):
+    families = text_string_to_metric_families(get(daemon, "/metrics")[1])
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(daemon, name, **labels):
+    return sum(
+        s.value for s in samples(daemon) if s.name == name and labels.items() <= s.labels.items()
+    )
+
+
+def eventually(condition, timeout_s=60):
+    give_up = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+async def until(condition, timeout_s=60):
+    return await asyncio.to_thread(eventually, condition, timeout_s)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def schedd(*arguments, **options):
+    command = [sys.executable, "-m", "schedd", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+
+
+def random(shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_same(result, expected, tolerance=1e-4):
+    assert list(result) == list(expected)
+    for name, values in expected.items():
+        assert (result[name].dtype, result[name].shape) == (values.dtype, values.shape)
+        np.testing.assert_allclose(result[name], values, rtol=tolerance, atol=tolerance)
+
+
+async def assert_pauses(client, workload, inputs, expected, holder="holder", tolerance=1e-4):
+    """A job caught half-way stands still through a hold longer than its run, then ends right."""
+    run_s = client.status.workloads[workload].run_ms / 1e3
+    job = asyncio.create_task(client.infer(workload, inputs))
+    await asyncio.sleep(run_s / 4)
+    async with client.hold(holder) as grant:
+        held_s = min(3 * run_s + 0.2, grant.hold_ms / 2e3)
+        assert held_s > run_s
+        await asyncio.sleep(held_s)
+        assert not job.done()
+    result = await job
+    assert result.timing.paused_ms >= held_s * 1e3 - 2
+    assert_same(result, expected, tolerance)
