@@ -1,0 +1,107 @@
+"""`schedd partition`: shows and changes a GPU's MIG layout."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from schedd.config import Config
+    from schedd.partitions.mig.gpu import Gpu
+    from schedd.partitions.mig.layout import Partitions
+    from schedd.partitions.mig.state import GpuState
+
+app = typer.Typer(
+    help="Show or change the GPU's MIG layout.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The config with the layout.")]
+GpuConfigFile = Annotated[
+    Path | None,
+    typer.Argument(metavar="[CONFIG]", help="A config that names the GPU. Without one, GPU 0."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the steps and change nothing.")]
+Record = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE", help="Use a device record in place of the GPU. Changes nothing."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def show(config_file: GpuConfigFile = None, record: Record = None, as_json: AsJson = False) -> None:
+    """Print the MIG mode, the instances and the profiles."""
+    from schedd.partitions.mig import report
+    from schedd.partitions.mig.gpu import Gpu
+
+    state = report.state_json(_read(Gpu.of(_config(config_file)), record))
+    print(json.dumps(state, indent=2) if as_json else report.state_text(state))
+
+
+@app.command()
+def apply(
+    config_file: ConfigFile, dry_run: DryRun = False, record: Record = None, as_json: AsJson = False
+) -> None:
+    """Make the GPU match the config. Instances that match are left alone."""
+    from schedd.partitions.mig.layout import wanted_partitions
+
+    config = _config(config_file)
+    _change(config, wanted_partitions(config), dry_run, record, as_json)
+
+
+@app.command()
+def reset(
+    config_file: GpuConfigFile = None,
+    dry_run: DryRun = False,
+    record: Record = None,
+    as_json: AsJson = False,
+) -> None:
+    """Destroy every instance and turn MIG off."""
+    _change(_config(config_file), None, dry_run, record, as_json)
+
+
+def _change(
+    config: "Config",
+    partitions: "Partitions | None",
+    dry_run: bool,
+    record: str | None,
+    as_json: bool,
+) -> None:
+    from schedd.partitions.lock import gpu_lock
+    from schedd.partitions.mig import planner, report
+    from schedd.partitions.mig.apply import apply_layout
+    from schedd.partitions.mig.gpu import Gpu
+
+    gpu, dry_run = Gpu.of(config), dry_run or record is not None
+    if dry_run:
+        state = _read(gpu, record)
+        plan = planner.plan(state, partitions)
+    else:
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+        with gpu_lock(gpu.index):
+            plan = apply_layout(gpu, partitions)
+            state = gpu.read()
+    outcome = report.plan_json(state, plan, dry_run=dry_run)
+    print(json.dumps(outcome, indent=2) if as_json else report.plan_text(outcome))
+    if plan.blocked:
+        raise typer.Exit(1)
+
+
+def _config(path: Path | None) -> "Config":
+    from schedd.config import Config, load_config
+
+    return load_config(path) if path else Config()
+
+
+def _read(gpu: "Gpu", record: str | None) -> "GpuState":
+    from schedd.devices import load_record
+    from schedd.partitions.mig.state import freshly_booted
+
+    return gpu.read() if record is None else freshly_booted(load_record(record))

@@ -1,0 +1,61 @@
+"""One daemon, or one layout change, per GPU.
+
+The lock is a name in Linux's abstract socket namespace. Unlike a lock file it needs no folder that
+every user may write to, leaves nothing behind, and the kernel says who holds it.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakSet
+
+from schedd.errors import ScheddError
+
+_CREDENTIALS = struct.Struct("iII")
+_held: WeakSet[socket.socket] = WeakSet()
+
+
+@contextmanager
+def gpu_lock(gpu_index: int) -> Iterator[None]:
+    address = f"\0schedd/gpu{gpu_index}"
+    with socket.socket(socket.AF_UNIX) as lock:
+        try:
+            lock.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise ScheddError(
+                f"GPU {gpu_index} is held by {_holder(address)}: a GPU takes one schedd daemon or "
+                "layout change at a time, so stop that one first"
+            ) from None
+        lock.listen(socket.SOMAXCONN)
+        _held.add(lock)
+        yield
+
+
+def _holder(address: str) -> str:
+    holder = "another process"
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(address)
+            credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, uid, _ = _CREDENTIALS.unpack(credentials)
+        holder = f"process {pid} of user {uid}"
+        command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
+    except OSError:  # It has just gone, or /proc hides other users.
+        return holder
+    return f"{holder} ({command.replace(chr(0), ' ').strip()})"
+
+
+def _release_in_child() -> None:
+    for lock in _held:
+        lock.close()
+
+
+# Close-on-exec covers children that run another program; this covers those that only fork.
+os.register_at_fork(after_in_child=_release_in_child)
