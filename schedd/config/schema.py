@@ -5,41 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from schedd import addresses
+from schedd.config.fields import Amount, Count, File, Index, Name, Section, TensorConfig
 from schedd.errors import suggest
 from schedd.policies import POLICIES
 from schedd.runtimes import MODEL_FORMS, runtime_for
-from schedd.tensors import DType, TensorSpec
-
-
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
-
-
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Name = Annotated[str, AfterValidator(addresses.check_name)]
-File = Annotated[Path, Field(strict=False), AfterValidator(_beside_config)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Index = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Amount = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
 class DeviceConfig(Section):
@@ -123,15 +98,6 @@ class PartitionConfig(Section):
         return self
 
 
-class InputConfig(Section):
-    dtype: DType
-    shape: list[Count]
-
-    @property
-    def spec(self) -> TensorSpec:
-        return TensorSpec(self.dtype, tuple(self.shape))
-
-
 _ONLY_FOR = {
     "model": ("model", "args", "inputs", "group", "hang_s"),
     "external": ("run_ms", "graphics", "bandwidth_gbps", "memory_mib"),
@@ -149,7 +115,7 @@ class WorkloadConfig(Section):
 
     model: str | None = None
     args: dict[str, Any] = {}
-    inputs: dict[str, InputConfig] = {}
+    inputs: dict[str, TensorConfig] = {}
     group: Name | None = None
     hang_s: Amount | None = None
 

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
-from schedd.config.schema import Amount, Count, Index, Section
+from schedd.config.fields import Amount, Count, Index, Section
 
 
 class Placement(NamedTuple):

@@ -21,6 +21,7 @@ class Source(msgspec.Struct, frozen=True):
     folder: str  # relative paths start here
     inputs: dict[str, TensorSpec] = {}
     args: dict[str, Any] = {}
+    kernel: dict[str, Any] | None = None  # the config's `kernel` table
 
 
 class Target(NamedTuple):
@@ -28,6 +29,13 @@ class Target(NamedTuple):
 
     stream: int | None  # a CUstream, or None for the CPU
     threads: int
+
+
+class Footprint(NamedTuple):
+    """What one run asks of the device."""
+
+    accesses: Sequence[tuple[int, int]]  # each buffer read or written, in order: an id, and bytes
+    flops: int | None
 
 
 class Model(Protocol):
@@ -48,6 +56,12 @@ class Model(Protocol):
 
     def capturing(self) -> AbstractContextManager[object]:
         """Surrounds a capture. Memory that `enqueue` uses in it must stay reserved afterwards."""
+
+    def footprint(self) -> Footprint:
+        """Called once, after `bind` and before any capture. It may run the model."""
+
+    def gpu_bytes(self) -> int:
+        """The GPU memory that the runtime holds for this model, once it is warm."""
 
 
 class Promised(NamedTuple):

@@ -1,5 +1,6 @@
 """A worker process: one thread for each workload, until the daemon stops it or dies."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -35,7 +36,8 @@ def main() -> None:
 
     def serve(lane: Lane) -> None:
         try:
-            lane.serve()
+            with contextlib.suppress(ConnectionError):  # the daemon died
+                lane.serve()
         finally:
             ended.set()
 

@@ -32,6 +32,6 @@ def sm_ids():
         stream = torch.cuda.current_stream().cuda_stream
         arguments = (out.data_ptr(),), (ctypes.c_void_p,)
         call(cu.cuLaunchKernel, kernel, BLOCKS, 1, 1, 1024, 1, 1, 0, stream, arguments, 0)
-        return out.unique() if x.numel() > 1 else out.sort().values
+        return out.unique() if x.numel() > 1 else torch.zeros_like(out).index_fill(0, out.long(), 1)
 
     return Forward(run)

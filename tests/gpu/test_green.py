@@ -38,7 +38,8 @@ async def test_partitions_run_on_disjoint_sms(daemon, launch):
         for name, partition in client.status.partitions.items():
             workload = client.status.workloads[f"{name}-{launch}"]
             x = np.zeros(workload.inputs["x"].shape, np.float32)
-            seen[name] = set((await client.infer(f"{name}-{launch}", x=x))["output"].tolist())
+            ids = (await client.infer(f"{name}-{launch}", x=x))["output"]
+            seen[name] = set((np.flatnonzero(ids) if launch == "graph" else ids).tolist())
             print(name, sorted(seen[name]))
             assert workload.execution.launch == launch
             assert len(seen[name]) == partition.sms

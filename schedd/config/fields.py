@@ -1,0 +1,38 @@
+"""The types that the keys of configs and records share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from schedd import addresses
+from schedd.tensors import DType, TensorSpec
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Name = Annotated[str, AfterValidator(addresses.check_name)]
+File = Annotated[Path, Field(strict=False), AfterValidator(_beside_config)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Index = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Amount = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class TensorConfig(Section):
+    dtype: DType
+    shape: list[Count]
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.dtype, tuple(self.shape))
