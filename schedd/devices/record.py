@@ -50,6 +50,7 @@ class DeviceRecord(Section):
     name: str
     device_name: str
     cuda_version: str | None = None
+    driver_version: str | None = None
     compute_capability: str
     sm_count: Count
     max_threads_per_sm: Count
@@ -60,18 +61,29 @@ class DeviceRecord(Section):
     shared_memory_per_block_optin_bytes: Count
     l2_bytes: Count
     memory_bytes: Count
+    # When the GPU was probed. On an integrated GPU, the system's available memory.
+    free_memory_bytes: Index | None = None
     integrated: bool
+    sm_group: Count | None = None  # the smallest green context
+    concurrent_managed_access: bool | None = None
+    mig_capable: bool | None = None
     # As the driver reports them. On integrated GPUs they can be 0, or wrong.
     memory_clock_khz: Index | None = None
     memory_bus_width_bits: Index | None = None
     datasheet_bandwidth_gbps: Amount | None = None
-    measured_bandwidth_gbps: Amount | None = None
+    measured_bandwidth_gbps: Amount | None = None  # published: another unit, and any method
+    timed_copy_gbps: Amount | None = None  # measured by schedd on this very GPU
     mig_profile: list[MigProfile] = Field(default_factory=list)
 
     from_architecture_tables: list[str] = Field(default_factory=list)
     left_out: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
     sources: list[str] = Field(default_factory=list)
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = self.compute_capability.split(".")
+        return int(major), int(minor)
 
     @field_validator("compute_capability")
     @classmethod
@@ -87,3 +99,7 @@ class DeviceRecord(Section):
             if repeated := [value for value in values if values.count(value) > 1]:
                 raise ValueError(f"mig_profile: two have the {key} {repeated[0]!r}: keep one")
         return self
+
+
+def record_name(device_name: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", device_name.lower().removeprefix("nvidia")))
