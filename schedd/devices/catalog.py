@@ -1,6 +1,5 @@
 """Finds a device record: in a file, or among those that ship with schedd."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import tomli_w
 
 from schedd.config.load import load_toml
 from schedd.devices import device_query
+from schedd.devices.files import naming
 from schedd.devices.record import DeviceRecord
 from schedd.errors import ScheddError
 
@@ -86,16 +86,18 @@ def _bundled(name: str) -> DeviceRecord:
 
 
 def _read(path: Path, gpu_index: int) -> DeviceRecord:
-    text = ""
-    if path.suffix != ".toml":
-        with contextlib.suppress(OSError):  # load_toml explains it
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if not device_query.is_output(text):
+    if path.suffix == ".toml":
         return load_toml(path, DeviceRecord)
-    try:
-        return with_published_figures(device_query.parse(text, gpu_index))
-    except ScheddError as error:
-        raise ScheddError(f"{path}: {error}") from None
+    with naming(path):
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        if device_query.is_output(text):
+            return with_published_figures(device_query.parse(text, gpu_index))
+        if "compute_capability" not in text:
+            raise ScheddError(
+                "holds neither a device record nor deviceQuery's output: "
+                "put one of them in it, and save it as UTF-8"
+            )
+    return load_toml(path, DeviceRecord)
 
 
 def _model(record: DeviceRecord) -> tuple[str, str, int]:

@@ -4,13 +4,12 @@ It opens a context only when it must, since a new context disturbs whatever runs
 """
 
 import contextlib
-import re
 import sys
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
+import psutil
 import pynvml
 
 from schedd.devices.nvml import optional, session
@@ -95,8 +94,7 @@ def _ask_nvml(device: Any) -> dict[str, Any]:
 
 def _free_bytes(device: Any, record: DeviceRecord) -> int:
     if record.integrated:  # CUDA counts the page cache as used
-        (kib,) = re.findall(r"MemAvailable: *([0-9]+)", Path("/proc/meminfo").read_text())
-        return min(int(kib) * 1024, record.memory_bytes)
+        return min(int(psutil.virtual_memory().available), record.memory_bytes)
     if record.free_memory_bytes:
         return min(record.free_memory_bytes, record.memory_bytes)
     _enter_context(device)

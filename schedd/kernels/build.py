@@ -1,24 +1,11 @@
 """Turns a .cu, .ptx or .cubin file into the cubin that will run, and finds the kernel in it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from schedd.config.kernel import KernelConfig
 from schedd.errors import ScheddError, suggest
 from schedd.kernels.architecture import Architecture, Capability, check_runs_on
 from schedd.kernels.cubin import Cubin, Entry, read_cubin
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Names the file in errors about it."""
-    try:
-        yield
-    except OSError as error:
-        raise ScheddError(f"{path}: cannot be read: {error.strerror}") from None
-    except ScheddError as error:
-        raise ScheddError(f"{path}: {error}") from None
 
 
 def build(path: Path, kernel: KernelConfig, device: Capability) -> tuple[Cubin, Entry]:

@@ -8,9 +8,10 @@ from schedd.budgets.residency import WARP_THREADS, Kernel, block_limits, blocks_
 from schedd.config.kernel import KernelConfig
 from schedd.devices import DeviceRecord
 from schedd.devices.architectures import largest_cluster
+from schedd.devices.files import naming
 from schedd.errors import ScheddError
 from schedd.kernels.arguments import match_arguments
-from schedd.kernels.build import build, naming
+from schedd.kernels.build import build
 from schedd.kernels.cubin import Entry
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)

@@ -67,6 +67,8 @@ def _read(image: bytes) -> Cubin:
     counts = _attributes(sections.get(".nv.info"))[_REGISTERS]
     registers = dict(struct.unpack("<II", count) for count in counts)
     symbols = sections[".symtab"]
+    if symbols["sh_type"] != "SHT_SYMTAB":
+        raise ValueError("it has no symbols")
     entries = {}
     # The ELF library drops the bit of st_other that marks a kernel.
     for index, (other,) in enumerate(_SYMBOL.iter_unpack(symbols.data())):

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from schedd.config.kernel import KernelConfig
+from schedd.devices.files import naming
 from schedd.errors import ScheddError
 from schedd.kernels.arguments import match_arguments
-from schedd.kernels.build import build, naming
+from schedd.kernels.build import build
 from schedd.kernels.cubin import Cubin, Entry
 from schedd.runtimes.base import Footprint, Model, Source, Target
 from schedd.tensors import Specs
