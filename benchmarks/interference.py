@@ -9,10 +9,11 @@ import math
 import time
 
 import numpy as np
+from common import BATCH, HEAVY, classifier, critical, summary
 
 from schedd.tensors import TensorSpec, sample
 from schedd.trials.daemon import trial_daemon
-from schedd.trials.traffic import closed_loop, percentile, send_periodically
+from schedd.trials.traffic import Stream, closed_loop, send_streams
 
 SETUPS = {
     "gates": {"device": {}},
@@ -23,24 +24,7 @@ SETUPS = {
         "partitions": {"control": {"sms": 32}, "rest": {}},
     },
 }
-BATCH = 32
-
-
-def classifier(factory, batch, **args):
-    return {
-        "model": f"python:schedd.trials.models:{factory}",
-        "args": {"half": True, **args},
-        "inputs": {"image": {"dtype": "uint8", "shape": [batch, 224, 224, 3]}},
-    }
-
-
-HEAVY = classifier("vit", BATCH, large=True)
-CAMERA = classifier("resnet50", 1) | {"class": "critical", "rate_hz": 100, "deadline_ms": 10}
-
-
-def summary(latencies):
-    tails = {f"p{p}": round(percentile(latencies, p), 3) for p in (50, 99, 100)}
-    return {"jobs": len(latencies), **tails, "misses": latencies.count(math.inf)}
+CAMERA = classifier("resnet50", 1) | critical(100, 20)
 
 
 def images(count):
@@ -53,7 +37,8 @@ def images(count):
 
 
 def measure(setup, broker, jobs, rounds):
-    settings = {**SETUPS[setup], "workloads": {"camera": CAMERA, "heavy": HEAVY}}
+    camera = {**CAMERA, "deadline_ms": 100} if setup == "fifo" else CAMERA  # or most would miss
+    settings = {**SETUPS[setup], "workloads": {"camera": camera, "heavy": HEAVY}}
     if broker != "embedded":
         settings["broker"] = {"url": broker}
     alone, loaded, rates, batches = [], [], [], []
@@ -64,15 +49,16 @@ def measure(setup, broker, jobs, rounds):
             time.sleep(2)
         size = len(jobs) // rounds
         for part in (jobs[n * size : (n + 1) * size] for n in range(rounds)):
-            alone += send_periodically(daemon, "camera", part, 100)
+            alone += send_streams(daemon, [Stream("camera", part, 100)])[0]
             with closed_loop(daemon, "heavy", keep=True) as load:
-                loaded += send_periodically(daemon, "camera", part, 100)
+                loaded += send_streams(daemon, [Stream("camera", part, 100)])[0]
             rates.append(load.jobs_per_s)
             batches += load.results
     report = {"setup": setup, "broker": broker}
     for name, answers in (("alone", alone), ("loaded", loaded)):
-        timings = [a.result.timing.total_ms if a.result else math.inf for a in answers]
+        timings = [a.timing.total_ms if a.timing else math.inf for a in answers]
         report[name] = summary([a.latency_ms for a in answers]) | {"in_daemon": summary(timings)}
+    report["problems"] = [a.problem for a in alone + loaded if a.problem][:5]
     report["added_p99"] = round(report["loaded"]["p99"] - report["alone"]["p99"], 3)
     report["background_images_per_s"] = {
         "alone": round(solo.jobs_per_s * BATCH),

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 
 import moderngl
-from interference import HEAVY, summary
+from common import HEAVY, summary
 
 from schedd.client import BlockingClient
 from schedd.trials.daemon import trial_daemon

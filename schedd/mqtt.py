@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,7 +71,8 @@ class Link:
     ) -> None:
         self._broker = broker
         self._identifier = identifier
-        self._subscriptions = [(topic_filter, qos) for topic_filter in filters]
+        self._filters = set(filters)
+        self._qos = qos
         self._on_message = on_message
         self._on_change = on_change
         self._will = will
@@ -92,6 +93,15 @@ class Link:
         while self._task and not self._task.done():
             self._task.cancel()  # again and again, as Python 3.11's wait_for can swallow one
             await asyncio.wait([self._task], timeout=1)
+
+    async def listen_to(self, filters: Iterable[str]) -> None:
+        """Returns once the broker has the new filters, or will have them at the next connection."""
+        old, self._filters = self._filters, set(filters)
+        with contextlib.suppress(aiomqtt.MqttError):
+            if self._session and (added := self._filters - old):
+                await self._session.subscribe([(each, self._qos) for each in added])
+            if self._session and (dropped := old - self._filters):
+                await self._session.unsubscribe(list(dropped))
 
     def publish(self, topic: str, payload: bytes, qos: int = 0, *, retain: bool = False) -> None:
         """Queues a message. With no connection it is dropped: its receiver sees the outage too."""
@@ -128,9 +138,12 @@ class Link:
             async with self._new_session(aiomqtt.ProtocolVersion.V5, None) as probe:
                 self._packet_limit = probe.packet_limit
         async with self._new_session(aiomqtt.ProtocolVersion.V311, self._will) as session:
-            codes: Sequence[Any] = await session.subscribe(self._subscriptions)
-            if any(code.is_failure for code in codes):
-                raise aiomqtt.MqttError("it refused a subscription: check its access rules")
+            subscribed: set[str] = set()
+            while missing := self._filters - subscribed:  # they may change meanwhile
+                codes: Sequence[Any] = await session.subscribe([(f, self._qos) for f in missing])
+                if any(code.is_failure for code in codes):
+                    raise aiomqtt.MqttError("it refused a subscription: check its access rules")
+                subscribed |= missing
             self._session = session
             self._on_change()
             await anext(session.messages)  # yields nothing, and raises when the connection ends

@@ -103,6 +103,10 @@ def moody():
     return Forward(run)
 
 
+def napping(ms):
+    return Forward(lambda _, x: time.sleep(ms / 1000) or x * 2)
+
+
 def noisy():
     return Forward(lambda _, x: x + torch.randn_like(x))
 

@@ -24,6 +24,7 @@ from schedd.client import Client
 from schedd.trials.daemon import free_port, trial_daemon
 
 ROOT = Path(__file__).parent.parent
+NAME = "tester"
 
 
 class Mosquitto:
@@ -69,12 +70,14 @@ def model(factory, shape=(1, 8), dtype="float32", name="x", args=None, **setting
     }
 
 
-def critical(deadline_ms, rate_hz=100):
-    return {"class": "critical", "rate_hz": rate_hz, "deadline_ms": deadline_ms}
+def critical(deadline_ms, rate_hz=0.001, burst=100, **settings):
+    """By default a test's jobs all count as one burst, so that its pace does not matter."""
+    pace = {"rate_hz": rate_hz, "burst": burst, "deadline_ms": deadline_ms}
+    return {"class": "critical", **pace, **settings}
 
 
-def external(run_ms, deadline_ms, **settings):
-    return {"kind": "external", "run_ms": run_ms, **critical(deadline_ms, 0.2), **settings}
+def external(run_ms, deadline_ms=1e6, **settings):
+    return {"kind": "external", "run_ms": run_ms, **critical(deadline_ms, burst=10, **settings)}
 
 
 def settings_for(broker, workloads, /, **settings):
@@ -100,8 +103,8 @@ def failed_start(broker, workloads, /, **settings):
 
 
 @contextlib.asynccontextmanager
-async def connect(daemon, **options):
-    async with Client(daemon.url, node=daemon.node, **options) as client:
+async def connect(daemon, name=NAME, **options):
+    async with Client(daemon.url, node=daemon.node, name=name, **options) as client:
         await client.wait_ready(120)
         yield client
 
@@ -130,8 +133,8 @@ class Raw:
 
 
 @contextlib.asynccontextmanager
-async def raw_client(daemon, **options):
-    name = uuid.uuid4().hex
+async def raw_client(daemon, name=None, **options):
+    name = name or uuid.uuid4().hex
     async with aiomqtt.Client("127.0.0.1", broker_address(daemon.url).port, **options) as mqtt:
         await mqtt.subscribe(f"schedd/{daemon.node}/results/+/{name}/#", qos=2)
         yield Raw(daemon, mqtt, name)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from schedd.cli import demo, partition, serve
+from schedd.cli import demo, device, partition, plan, serve, verify
 from schedd.cli.exec import execute
 from schedd.errors import ScheddError
 
@@ -17,6 +17,9 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(demo.demo)
+app.command()(plan.plan)
+app.command()(verify.verify)
+app.command()(device.device)
 app.command("exec")(execute)
 app.add_typer(partition.app, name="partition")
 

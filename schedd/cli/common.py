@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from schedd.config import Config
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML config.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Record = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE", help="Use a device record in place of the GPU. Changes nothing."
+    ),
+]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schedd.cli.partition import AsJson, Record
+from schedd.cli.common import AsJson, Record
 from schedd.errors import ScheddError
 
 if TYPE_CHECKING:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from schedd.cli.common import AsJson, ConfigPath, Record
+
 if TYPE_CHECKING:
     from schedd.config import Config
     from schedd.partitions.mig.gpu import Gpu
@@ -20,19 +22,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The config with the layout.")]
 GpuConfigFile = Annotated[
     Path | None,
     typer.Argument(metavar="[CONFIG]", help="A config that names the GPU. Without one, GPU 0."),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the steps and change nothing.")]
-Record = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME|FILE", help="Use a device record in place of the GPU. Changes nothing."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -47,7 +41,7 @@ def show(config_file: GpuConfigFile = None, record: Record = None, as_json: AsJs
 
 @app.command()
 def apply(
-    config_file: ConfigFile, dry_run: DryRun = False, record: Record = None, as_json: AsJson = False
+    config_file: ConfigPath, dry_run: DryRun = False, record: Record = None, as_json: AsJson = False
 ) -> None:
     """Make the GPU match the config. Instances that match are left alone."""
     from schedd.partitions.mig.layout import wanted_partitions

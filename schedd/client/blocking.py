@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import ssl
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 import numpy.typing as npt
 import uvloop
@@ -18,13 +19,15 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
 
-def _constructor_of(
-    client: Callable[Arguments, Client],
-) -> Callable[Concatenate["BlockingClient", Arguments], None]:
-    def __init__(self: "BlockingClient", /, *a: Arguments.args, **k: Arguments.kwargs) -> None:
-        self._client = client(*a, **k)
-
-    return __init__
+class _Options(TypedDict, total=False):
+    node: str | None
+    name: str | None
+    timeout_s: float
+    window: int
+    qos: Literal[0, 1]
+    username: str | None
+    password: str | None
+    tls: ssl.SSLContext | None
 
 
 def _blocking(
@@ -40,9 +43,10 @@ def _blocking(
 class BlockingClient:
     """Takes `Client`'s arguments. Use it in `with`, from any number of threads."""
 
-    _client: Client
-    __init__ = _constructor_of(Client)
     infer = _blocking(Client.infer)
+
+    def __init__(self, url: str | None = None, **options: Unpack[_Options]) -> None:
+        self._client = Client(url, **options)
 
     def __enter__(self) -> Self:
         self._loop = uvloop.new_event_loop()

@@ -2,7 +2,8 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -52,8 +53,10 @@ def _explain(problem: ErrorDetails, schema: type[BaseModel]) -> str:
 
 def _keys_at(schema: Any, location: tuple[int | str, ...]) -> list[str]:
     for part in location:
-        if container_arguments := get_args(schema):
-            schema = container_arguments[-1]
+        if get_origin(schema) in (dict, list):
+            schema = get_args(schema)[-1]
         else:
             schema = schema.model_fields[part].annotation
+        if get_origin(schema) in (Union, UnionType):  # an optional table
+            schema = get_args(schema)[0]
     return [field.alias or name for name, field in schema.model_fields.items()]

@@ -1,20 +1,30 @@
-"""Every key of the config, with its default and the rules between keys."""
+"""The config's keys outside [workloads], with their defaults and the rules between them."""
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     field_validator,
     model_validator,
 )
 
 from schedd import addresses
-from schedd.config.fields import Amount, Count, File, Index, Name, Section, TensorConfig
-from schedd.errors import suggest
-from schedd.policies import POLICIES
-from schedd.runtimes import MODEL_FORMS, runtime_for
+from schedd.config.fields import Count, File, Index, Name, Section
+from schedd.config.workload import WorkloadConfig
+from schedd.errors import ScheddError, suggest
+from schedd.policies import policy_named
+from schedd.policies.base import Policy
+
+
+def _known_policy(name: str) -> str:
+    policy_named(name)
+    return name
+
+
+PolicyName = Annotated[str, AfterValidator(_known_policy)]
 
 
 class DeviceConfig(Section):
@@ -90,6 +100,7 @@ class PartitionConfig(Section):
     placement: Index | None = None
     cores: Annotated[list[Index], Field(min_length=1)] | None = None
     graphics: bool = False
+    policy: PolicyName | None = None
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -98,88 +109,40 @@ class PartitionConfig(Section):
         return self
 
 
-_ONLY_FOR = {
-    "model": ("model", "args", "inputs", "group", "hang_s"),
-    "external": ("run_ms", "graphics", "bandwidth_gbps", "memory_mib"),
-}
-
-
-class WorkloadConfig(Section):
-    kind: Literal["model", "external"] = "model"
-    class_: Literal["critical", "background"] = Field("background", alias="class")
-    partition: str | None = None
-    rate_hz: Amount | None = None
-    sources: Count = 1
-    deadline_ms: Amount | None = None
-    max_queued: Count = 64
-
-    model: str | None = None
-    args: dict[str, Any] = {}
-    inputs: dict[str, TensorConfig] = {}
-    group: Name | None = None
-    hang_s: Amount | None = None
-
-    run_ms: Amount | None = None
-    graphics: bool = False
-    bandwidth_gbps: Amount | None = None
-    memory_mib: Amount | None = None
-
-    @property
-    def critical(self) -> bool:
-        return self.class_ == "critical"
-
-    @field_validator("model")
-    @classmethod
-    def _has_runtime(cls, model: str) -> str:
-        if runtime_for(model) is None:
-            raise ValueError(f"no runtime loads {model!r}: give {MODEL_FORMS}")
-        return model
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        for kind, keys in _ONLY_FOR.items():
-            if kind != self.kind and (stray := self.model_fields_set.intersection(keys)):
-                raise ValueError(f'{min(stray)} is only for kind = "{kind}": remove it')
-        if self.kind == "model" and self.model is None:
-            raise ValueError(f"model is missing: give {MODEL_FORMS}")
-        if self.kind == "external" and self.run_ms is None:
-            raise ValueError("run_ms is missing: give the longest time that one hold may last")
-        if self.critical and (self.rate_hz is None or self.deadline_ms is None):
-            raise ValueError("a critical workload needs both rate_hz and deadline_ms: add them")
-        if self.run_ms and self.deadline_ms and self.run_ms >= self.deadline_ms:
-            raise ValueError(
-                f"run_ms = {self.run_ms:g} leaves no time within deadline_ms = "
-                f"{self.deadline_ms:g}: raise the deadline"
-            )
-        if self.args and not (self.model or "").startswith("python:"):
-            raise ValueError("args are passed only to a python:module:factory model: remove them")
-        return self
+class AdmissionConfig(Section):
+    headroom: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    overhead_ms: Annotated[float, Field(ge=0, le=1e9)] = 2.0
+    profile_dir: File | None = None
 
 
 class Config(Section):
     node: Name = Field(default_factory=addresses.default_node, validate_default=True)
-    policy: str = "deadline"
+    policy: PolicyName = "deadline"
+    model_dir: File = Field(Path(), validate_default=True)
     device: DeviceConfig = DeviceConfig()
     broker: BrokerConfig = BrokerConfig(embedded=True)
     metrics: MetricsConfig = MetricsConfig()
+    admission: AdmissionConfig = AdmissionConfig()
     partitions: dict[Name, PartitionConfig] = {}
     workloads: dict[Name, WorkloadConfig] = {}
-    _folder: Path
 
-    def model_post_init(self, context: Any, /) -> None:
-        self._folder = (context or {}).get("folder", Path.cwd())
+    def check_reloadable(self, new: "Config") -> None:
+        def fixed(config: "Config") -> dict[str, object]:
+            layout = {
+                n: p.model_copy(update={"policy": None}) for n, p in config.partitions.items()
+            }
+            keys = ("node", "device", "broker", "metrics")
+            return {key: getattr(config, key) for key in keys} | {"partitions": layout}
 
-    @property
-    def folder(self) -> Path:
-        """Where the config lies. Model files and factory modules are found from there."""
-        return self._folder
+        if changed := [key for key, value in fixed(new).items() if value != fixed(self)[key]]:
+            raise ScheddError(f"{', '.join(changed)}: only a restart changes this")
 
-    @field_validator("policy")
-    @classmethod
-    def _known_policy(cls, policy: str) -> str:
-        if policy not in POLICIES:
-            raise ValueError(f"unknown policy {policy!r}; {suggest(policy, POLICIES)}")
-        return policy
+    def policy_name(self, partition: str) -> str:
+        own = self.partitions[partition].policy if partition in self.partitions else None
+        return own or self.policy
+
+    def policy_of(self, partition: str) -> Policy:
+        return policy_named(self.policy_name(partition))
 
     @model_validator(mode="after")
     def _one_graphics_partition(self) -> Self:

@@ -9,16 +9,15 @@ from typing import TypeAlias
 
 import msgspec
 
-from schedd.daemon.job import Outcome
 from schedd.daemon.metrics import Metrics
 from schedd.daemon.offload import Offload
 from schedd.daemon.recent import RecentJobs
-from schedd.daemon.workload import Workload
 from schedd.mqtt import PacketTooLarge
 from schedd.protocol import json_encoding, shm_encoding, tensors_encoding
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Failure, Place, Reason, Success
 from schedd.protocol.topics import JobId
+from schedd.scheduling.job import Outcome
 
 log = logging.getLogger(__name__)
 Send: TypeAlias = Callable[[JobId, str, bytes], None]  # the job, an encoding and a payload
@@ -33,7 +32,6 @@ class Exchange:
     encoding: str
     arrived_ns: int
     send: Send
-    workload: Workload | None
     recent: RecentJobs
     metrics: Metrics
     offload: Offload
@@ -75,7 +73,7 @@ class Exchange:
                 return
         was_job = not (isinstance(outcome, Failure) and outcome.reason in _NOT_A_JOB)
         self.recent.close(self.id, time.monotonic_ns(), remember=was_job)
-        self.metrics.record(self.workload, outcome, had_deadline=self.has_deadline)
+        self.metrics.record(self.id.workload, outcome, had_deadline=self.has_deadline)
 
 
 def _is_large(success: Success) -> bool:

@@ -6,21 +6,23 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from schedd.daemon.dispatcher import Dispatcher, not_ready
+from schedd.budgets.admission import Refusal
+from schedd.config import Config
+from schedd.daemon.deployment import Deployment
 from schedd.daemon.exchange import INLINE_JSON_VALUES, Exchange, Send
-from schedd.daemon.holds import Holds
-from schedd.daemon.job import Job
 from schedd.daemon.metrics import Metrics
 from schedd.daemon.offload import Offload
 from schedd.daemon.recent import RecentJobs
-from schedd.daemon.workload import Workload
-from schedd.errors import suggest
 from schedd.policies.base import Ticket
 from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding
 from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, boot_id
 from schedd.protocol.topics import JobId
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.holds import Holds
+from schedd.scheduling.job import Job
+from schedd.scheduling.workload import Workload
 from schedd.tensors import describe
 
 log = logging.getLogger(__name__)
@@ -37,20 +39,26 @@ class Intake:
         self._dispatcher = dispatcher
         self._metrics = metrics
         # Apart by workload and class, so that a flood of one cannot crowd out another.
-        self._recent: dict[Workload | None, RecentJobs] = defaultdict(RecentJobs)
+        self._recent: dict[str | None, RecentJobs] = defaultdict(RecentJobs)
         self._offloads = {True: Offload(niceness=0), False: Offload(niceness=10)}
+        self._workloads: Mapping[str, Workload] = {}
+        self._left_out: Mapping[str, Refusal] = {}
         self.closed: Failure | None = Failure("refused", Reason.NOT_READY, "schedd is starting")
 
     @property
     def open_jobs(self) -> int:
         return sum(recent.open_jobs for recent in self._recent.values())
 
-    async def open(self) -> None:
-        for workload in self._dispatcher.workloads.values():
-            specs = [*workload.inputs.values(), *workload.outputs.values()]
-            values = sum(math.prod(spec.shape) for spec in specs)
-            if workload.traits.deadline_ns and values > INLINE_JSON_VALUES / 8:
-                await self._offloads[workload.config.critical].run(os.getpid)
+    async def get_ready_for(self, config: Config, models: Mapping[str, Workload]) -> None:
+        """Starts the JSON helpers that a job with a deadline might otherwise wait for."""
+        for name, model in models.items():
+            specs = [*model.inputs.values(), *model.outputs.values()]
+            large = sum(math.prod(spec.shape) for spec in specs) > INLINE_JSON_VALUES / 8
+            if large and config.workloads[name].deadline_ms:
+                await self._offloads[config.workloads[name].critical].run(os.getpid)
+
+    def follow(self, deployment: Deployment) -> None:
+        self._workloads, self._left_out = deployment.workloads, deployment.admission.refused
         self.closed = None
 
     def close(self) -> None:
@@ -59,34 +67,36 @@ class Intake:
 
     def receive(self, job_id: JobId, encoding: str, payload: bytes, send: Send) -> None:
         now = time.monotonic_ns()
-        workload = self._dispatcher.workloads.get(job_id.workload)
-        if encoding == "release" and workload and isinstance(workload.executor, Holds):
-            workload.executor.release(job_id)
+        workload = self._workloads.get(job_id.workload)
+        if encoding == "release":
+            if workload and isinstance(workload.executor, Holds):
+                workload.executor.release(job_id)
             return
-        recent = self._recent[workload]
+        recent = self._recent[workload.name if workload else None]
         if not recent.open(job_id, now):
             self._metrics.ignored("duplicate")
             return
-        offload = self._offloads[bool(workload and workload.config.critical)]
-        has_deadline = bool(workload and workload.traits.deadline_ns)
+        traits = workload.terms.traits if workload else None
+        offload = self._offloads[bool(traits and traits.critical)]
+        has_deadline = bool(traits and traits.deadline_ns)
         exchange = Exchange(
-            job_id, encoding, now, send, workload, recent, self._metrics, offload, has_deadline
+            job_id, encoding, now, send, recent, self._metrics, offload, has_deadline
         )
-        if workload is None:
-            known = ", ".join(self._dispatcher.workloads) or "none"
-            name = job_id.workload[:64]
-            detail = f"expected a workload ({known}); got {name!r}"
-            hint = suggest(name, self._dispatcher.workloads)
-            exchange.refuse(Reason.UNKNOWN_WORKLOAD, detail + f": {hint}" * hint.endswith("?"))
-        elif encoding not in (encodings := _ENCODINGS[workload.config.kind]):
+        if self.closed or workload is None:
+            exchange.respond(self.closed or self._not_served(job_id.workload))
+        elif encoding not in (encodings := _ENCODINGS[workload.terms.config.kind]):
             detail = f"expected the topic to end in {' or '.join(encodings)}; got {encoding!r}"
             exchange.refuse(Reason.BAD_INPUT, detail)
-        elif self.closed or workload.executor is None:
-            exchange.respond(self.closed or not_ready(workload))
         elif encoding == "json" and len(payload) > _INLINE_JSON_BYTES:
             self._decode_elsewhere(exchange, workload, payload)
         else:
             self._submit(exchange, workload, lambda: self._decode(exchange, workload, payload))
+
+    def _not_served(self, name: str) -> Failure:
+        if refusal := self._left_out.get(name):
+            return Failure("refused", Reason.NOT_ADMITTED, f"{name} is left out: {refusal}")
+        detail = f"expected a workload ({', '.join(self._workloads)}); got {name[:64]!r}"
+        return Failure("refused", Reason.UNKNOWN_WORKLOAD, detail)
 
     def _decode(self, exchange: Exchange, workload: Workload, payload: bytes) -> Request:
         match exchange.encoding:
@@ -122,7 +132,7 @@ class Intake:
                 log.exception("a payload could not be decoded")
             exchange.refuse(Reason.BAD_INPUT, str(error))
             return
-        ticket = _ticket(exchange.arrived_ns, request.options, workload.traits.deadline_ns)
+        ticket = _ticket(exchange.arrived_ns, request.options, workload.terms.traits.deadline_ns)
         exchange.has_deadline = ticket.has_deadline
         exchange.shared_outputs = request.shared_outputs
         self._dispatcher.submit(workload, Job(exchange.id, ticket, request, exchange.respond))
@@ -134,4 +144,4 @@ def _ticket(arrived_ns: int, options: Options, configured_ns: int | None) -> Tic
     start_ns = arrived_ns
     if options.sent_ns is not None and options.boot_id == boot_id():
         start_ns = min(options.sent_ns, arrived_ns)
-    return Ticket(arrived_ns, start_ns + allowed_ns)
+    return Ticket(arrived_ns, arrived_ns, start_ns + allowed_ns)

@@ -26,6 +26,7 @@ from schedd.protocol.topics import JobId
 log = logging.getLogger(__name__)
 _OFFLINE = msgspec.json.encode(Status("offline"))
 _LAST_WORDS_S = 0.1
+_HANDOVER_S = 1
 
 
 class MqttFront:
@@ -35,7 +36,8 @@ class MqttFront:
         self._node = node = config.node
         self._intake = intake
         self._metrics = metrics
-        self._critical_names = {name for name, w in config.workloads.items() if w.critical}
+        self._critical_names = _critical_names(config)
+        self._handover: asyncio.Task[None] | None = None
         link = functools.partial(
             Link,
             _broker(config.broker),
@@ -48,8 +50,8 @@ class MqttFront:
         will = aiomqtt.Will(topics.status_topic(node), _OFFLINE, qos=1, retain=True)
         self._general = link(f"schedd-{node}", [topics.jobs_filter(node)], will=will)
         filters = [topics.jobs_filter(node, name) for name in self._critical_names]
-        self._critical = link(f"schedd-{node}-critical", filters) if filters else self._general
-        self._links = list(dict.fromkeys([self._critical, self._general]))
+        self._critical = link(f"schedd-{node}-critical", filters)
+        self._links = [self._critical, self._general]
 
     @property
     def problem(self) -> str | None:
@@ -58,6 +60,20 @@ class MqttFront:
     def start(self) -> None:
         for link in self._links:
             link.start()
+
+    def follow(self, config: Config) -> None:
+        """While a workload changes hands both connections take its jobs, and copies run once."""
+        names = _critical_names(config)
+        self._critical_names &= names
+
+        async def hand_over() -> None:
+            await self._critical.listen_to(topics.jobs_filter(self._node, name) for name in names)
+            await asyncio.sleep(_HANDOVER_S)
+            self._critical_names = names
+
+        if self._handover:
+            self._handover.cancel()
+        self._handover = asyncio.create_task(hand_over())
 
     def publish_status(self, status: Status) -> None:
         topic = topics.status_topic(self._node)
@@ -73,20 +89,23 @@ class MqttFront:
     def _receive(self, link: Link, message: MQTTMessage) -> None:
         parsed = topics.parse(message.topic)
         critical = parsed is not None and parsed[0].workload in self._critical_names
-        if critical and link is not self._critical and self._critical.connected:
-            return
-        if parsed is None:
+        if message.retain:  # both connections get it
+            if link is self._general:
+                self._metrics.ignored("retained")
+                log.warning("not running the retained request at %r: clear it", message.topic)
+        elif parsed is None:
             self._metrics.ignored("bad_topic")
-        elif message.retain:
-            self._metrics.ignored("retained")
-            log.warning("not running the retained request at %r: clear it", message.topic)
-        else:
+        elif link is self._critical or not (critical and self._critical.connected):
             send = functools.partial(self._reply, link, message.qos)
             self._intake.receive(*parsed, bytes(message.payload), send)
 
     def _reply(self, link: Link, qos: int, job: JobId, encoding: str, payload: bytes) -> None:
         link = link if link.connected else self._general
         link.publish(topics.result_topic(self._node, job, encoding), payload, qos)
+
+
+def _critical_names(config: Config) -> set[str]:
+    return {name for name, workload in config.workloads.items() if workload.critical}
 
 
 def _broker(config: BrokerConfig) -> Broker:

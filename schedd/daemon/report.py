@@ -1,11 +1,13 @@
 """Puts the daemon's state into the status message and the log. Pure."""
 
-from collections.abc import Collection, Mapping
+import math
 
-from schedd.config import Config
-from schedd.daemon.workload import Workload
-from schedd.partitions.layout import Partition
-from schedd.protocol.status import PartitionStatus, State, Status, WorkloadStatus
+from msgspec.structs import replace
+
+from schedd.budgets.supply import Capacity
+from schedd.daemon.deployment import Deployment
+from schedd.protocol.status import Execution, PartitionStatus, Reload, State, Status, WorkloadStatus
+from schedd.scheduling.workload import Workload
 
 _PAUSING = {
     "none": "never paused",
@@ -16,61 +18,81 @@ _PAUSING = {
 }
 
 
-def build_status(
-    state: State,
-    config: Config,
-    partitions: Mapping[str, Partition],
-    workloads: Collection[Workload],
-) -> Status:
-    # CUDA's own count: on Thor it differs from the one that the MIG profile lists.
-    sms = {w.partition.name: w.execution.sms for w in workloads if w.execution}
+def build_status(state: State, deployment: Deployment | None, reload: Reload | None) -> Status:
+    if deployment is None:
+        return Status(state)
+    config, supply = deployment.config, deployment.admission.supply
     return Status(
         state,
         config.device.id,
-        config.policy,
-        {name: _partition(partition, sms.get(name)) for name, partition in partitions.items()},
-        {workload.name: _workload(workload) for workload in workloads},
+        {name: _partition(c, config.policy_name(name)) for name, c in supply.capacities.items()},
+        {name: _workload(name, deployment) for name in config.workloads},
+        reload,
     )
 
 
-def summarize(workload: Workload) -> str:
+def summarize(workload: Workload, predicted_ms: float | None) -> str:
+    parts = [f"partition {workload.partition.name}"]
+    if how := _execution(workload):
+        parts[0] += f" ({how.sms} SMs)" if how.sms else ""
+        parts += [
+            f"{workload.typical_ns / 1e6:.2f} ms a job on {how.device}",
+            "graph replay" if how.launch == "graph" else "eager",
+            _PAUSING[how.pausing] + (f" within {how.blocking_ms:g} ms" if how.blocking_ms else ""),
+        ]
+        parts[-1] += f" ({how.note})" if how.note else ""
+    if predicted_ms:
+        parts.append(
+            f"worst latency {predicted_ms:.3g} of {workload.terms.config.deadline_ms:g} ms"
+        )
+    elif workload.terms.config.critical:
+        parts.append("no latency is promised under this policy")
+    return f"{workload.name}: {', '.join(parts)}"
+
+
+def _execution(workload: Workload) -> Execution | None:
     how = workload.execution
-    assert how is not None
-    parts = [
-        f"{workload.typical_ns / 1e6:.2f} ms a job on {how.device}",
-        f"partition {workload.partition.name}" + (f" ({how.sms} SMs)" if how.sms else ""),
-        "graph replay" if how.launch == "graph" else "eager",
-        _PAUSING[how.pausing],
-    ]
-    if how.pause_points:
-        parts[-1] += f" at {how.pause_points} points up to {how.longest_stretch_ms} ms apart"
-    return f"{workload.name}: {', '.join(parts)}" + (f" ({how.note})" if how.note else "")
+    if how is None or workload.terms.gated:
+        return how
+    return replace(how, pausing="none", pause_points=None, blocking_ms=None)
 
 
-def _partition(partition: Partition, sms: int | None) -> PartitionStatus:
+def _partition(capacity: Capacity, policy: str) -> PartitionStatus:
+    partition = capacity.partition
     return PartitionStatus(
         kind=partition.kind,
+        policy=policy,
         graphics=partition.graphics,
         isolates=partition.isolates,
-        sms=sms,
+        sms=None if partition.cores else capacity.units,
         cores=partition.cores,
         profile=partition.instance.profile if partition.instance else None,
         uuid=partition.instance.uuid if partition.instance else None,
     )
 
 
-def _workload(workload: Workload) -> WorkloadStatus:
-    return WorkloadStatus(
-        kind=workload.config.kind,
-        class_=workload.config.class_,
-        partition=workload.partition.name,
+def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
+    config = deployment.config.workloads[name]
+    status = WorkloadStatus(
+        kind=config.kind,
+        class_=config.class_,
+        ready=False,
+        rate_hz=config.rate_hz,
+        deadline_ms=config.deadline_ms,
+    )
+    if (workload := deployment.workloads.get(name)) is None:
+        return replace(status, problem=f"left out: {deployment.admission.refused[name]}")
+    predicted_ms = deployment.predicted_ms.get(name)
+    return replace(
+        status,
         ready=workload.executor is not None,
-        rate_hz=workload.config.rate_hz,
-        deadline_ms=workload.config.deadline_ms,
-        run_ms=round(workload.typical_ns / 1e6, 3) or None,
+        partition=workload.partition.name,
+        run_ms=round(workload.typical_ns / 1e6, 3),
+        predicted_ms=round(predicted_ms, 3) if predicted_ms and predicted_ms < math.inf else None,
+        promise_kept=name not in deployment.broken if predicted_ms else None,
         inputs=dict(workload.inputs),
         outputs=dict(workload.outputs),
-        execution=workload.execution,
+        execution=_execution(workload),
         worker_pid=workload.worker_pid,
-        problem=workload.problem,
+        problem=workload.problem or deployment.broken.get(name),
     )

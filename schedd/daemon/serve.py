@@ -3,109 +3,148 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import logging
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import uvloop
 
+from schedd.budgets.supply import Supply
 from schedd.config import Config
-from schedd.daemon.assignments import assign
-from schedd.daemon.dispatcher import Dispatcher
+from schedd.daemon.deployment import Deployment
 from schedd.daemon.embedded_broker import embedded_broker
-from schedd.daemon.holds import Holds
 from schedd.daemon.http import serve_http
 from schedd.daemon.intake import Intake
 from schedd.daemon.metrics import Metrics
 from schedd.daemon.mqtt_front import MqttFront
-from schedd.daemon.report import build_status
-from schedd.daemon.supervisor import Supervisor
-from schedd.daemon.workload import Workload
+from schedd.daemon.report import build_status, summarize
+from schedd.daemon.state_metrics import StateMetrics
+from schedd.devices.readings import GpuReadings
 from schedd.errors import ScheddError
+from schedd.fleet.fleet import DRAIN_S, Fleet
 from schedd.partitions.claim import claim_device
-from schedd.partitions.layout import Partition, place
-from schedd.policies import POLICIES
+from schedd.planning.rehearsal import Rehearsal
+from schedd.planning.survey import survey
 from schedd.protocol.messages import Failure, Reason
-from schedd.protocol.status import State
+from schedd.protocol.status import Reload, State
+from schedd.scheduling.clock import LoopClock
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.workload import Workload
 
 log = logging.getLogger(__name__)
-DRAIN_S = 10
+_REVIEW_S = 1
 
 
-def serve(config: Config) -> None:
-    if not config.workloads:
-        raise ScheddError("workloads: there are none to serve: add a [workloads.NAME] table")
+def serve(config: Config, read_again: Callable[[], Config]) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     sys.setswitchinterval(50e-6)  # the loop waits this long for a thread that serves a scrape
 
-    async def run(partitions: Mapping[str, Partition]) -> None:
-        await Daemon(config, partitions).run()
+    async def run(supply: Supply) -> None:
+        await Daemon(config, supply, read_again).run()
 
     with claim_device(config) as partitions:
-        uvloop.run(run(partitions))
+        uvloop.run(run(survey(config, partitions, measure=True)))
 
 
 class Daemon:
-    def __init__(self, config: Config, partitions: Mapping[str, Partition]) -> None:
-        self._config = config
-        self._partitions = partitions
-        self._workloads = [
-            Workload(name, config.workloads[name], partition)
-            for name, partition in place(config, partitions).items()
-        ]
-        policy = POLICIES[config.policy]
-        dispatcher = Dispatcher(policy, self._workloads)
-        self._metrics = Metrics(self._workloads, lambda: self._why_unready() is None)
-        self._intake = Intake(config.node, dispatcher, self._metrics)
+    def __init__(self, config: Config, supply: Supply, read_again: Callable[[], Config]) -> None:
+        self._config = config  # as at the start, which holds for all that a reload cannot change
+        self._supply = supply
+        self._read_again = read_again
+        self._dispatcher = Dispatcher(LoopClock())
+        self._dispatcher.configure(config, supply)
+        self._fleet = Fleet(supply.partitions, self._dispatcher, self._changed)
+        self._metrics = Metrics()
+        self._intake = Intake(config.node, self._dispatcher, self._metrics)
         self._front = MqttFront(config, self._intake, self._metrics, self._changed)
-        assignments = assign(config, policy, partitions, self._workloads)
-        self._supervisor = Supervisor(assignments, dispatcher, self._metrics, self._changed)
-        for workload in self._workloads:
-            if workload.config.kind == "external":
-                Holds(dispatcher, workload, self._metrics.of(workload).overruns.inc)
-        self._phase: State = "starting"
+        self._deployment: Deployment | None = None
+        self._reload: Reload | None = None
+        self._draining = False
         self._announced: State | None = None
-        self._all_loaded = asyncio.Event()
 
     async def run(self) -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, log.warning, "SIGHUP ignored: restart schedd to apply a new config"
-        )
+        stop, hang_up, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, hang_up.set)
         async with contextlib.AsyncExitStack() as stack:
-            address = self._config.metrics.address
-            stack.enter_context(serve_http(address, self._metrics.registry, self._why_unready))
-            if self._config.broker.embedded:
-                await stack.enter_async_context(embedded_broker(self._config.broker.address))
-            stack.callback(self._intake.close)
-            stack.push_async_callback(self._front.close)
-            self._front.start()
-
-            supervising = asyncio.create_task(self._supervisor.run())
-            tasks = [
-                supervising,
-                asyncio.create_task(self._open()),
-                asyncio.create_task(stop.wait()),
-            ]
-            await asyncio.wait([supervising, tasks[-1]], return_when=asyncio.FIRST_COMPLETED)
-            await self._drain()
-            for task in tasks:
+            await self._open_doors(stack)
+            working = asyncio.create_task(self._work(hang_up))
+            others = [asyncio.create_task(self._keep_reviewing()), asyncio.create_task(stop.wait())]
+            done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
+            for task in (working, *others):
                 task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await supervising
+            await asyncio.wait([working, *others])
+            await self._drain()
+            for task in done:
+                task.result()
 
-    async def _open(self) -> None:
+    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+        config, registry = self._config, self._metrics.registry
+        registry.register(StateMetrics(lambda: self._deployment, lambda: self._state == "ready"))
+        if (index := config.device.gpu_index) is not None:
+            registry.register(stack.enter_context(contextlib.closing(GpuReadings(index))))
+        stack.enter_context(serve_http(config.metrics.address, registry, self._why_unready))
+        if config.broker.embedded:
+            await stack.enter_async_context(embedded_broker(config.broker.address))
+        stack.callback(self._intake.close)
+        stack.push_async_callback(self._front.close)
+        stack.push_async_callback(self._fleet.keep_only, [], drain_s=0)
+        self._front.start()
         self._changed()
-        await self._all_loaded.wait()
-        await self._intake.open()
+
+    async def _work(self, hang_up: asyncio.Event) -> None:
+        await self._deploy(self._config)
         gc.freeze()  # what exists now lasts, so collections need not walk it
-        self._phase = "ready"
-        self._changed()
+        for number in itertools.count(1):
+            self._changed()
+            await self._fleet.keep_only(self._serving.values())
+            await hang_up.wait()
+            hang_up.clear()
+            try:
+                config = await asyncio.to_thread(self._read_again)
+                self._config.check_reloadable(config)
+                await self._deploy(config)
+                self._reload = Reload(number, None)
+                log.info("the new config is in force")
+            except Exception as error:  # whatever it is, the old config must go on serving
+                self._reload = Reload(number, str(error))
+                known = isinstance(error, ScheddError)
+                log.error("keeping the old config: %s", error, exc_info=not known)
+            self._metrics.reloads.labels("rejected" if self._reload.problem else "applied").inc()
+
+    async def _deploy(self, config: Config) -> None:
+        """Changes nothing that serves until the whole config is warm and admitted."""
+        if not config.workloads:
+            raise ScheddError("workloads: there are none to serve: add a [workloads.NAME] table")
+        rehearsal = Rehearsal(config, self._supply, self._dispatcher, self._fleet, self._serving)
+        rehearsed = await rehearsal.run()
+        if rehearsed.admission.blocked:
+            raise ScheddError(rehearsed.admission.blocked)
+        await self._intake.get_ready_for(config, rehearsed.models)
+
+        deployment = Deployment(rehearsed, self._dispatcher, self._serving)
+        self._metrics.follow(deployment)
+        self._front.follow(config)
+        self._intake.follow(deployment)
+        self._deployment = deployment
+        for name, workload in deployment.workloads.items():
+            log.info("%s", summarize(workload, deployment.predicted_ms.get(name)))
+        for name, refusal in deployment.admission.refused.items():
+            log.warning("%s is left out: %s", name, refusal)
+
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(_REVIEW_S)
+            if self._deployment and self._deployment.review():
+                broken = self._deployment.broken.values()
+                log.warning("%s", "; ".join(broken) or "every promise holds again")
+                self._changed()
 
     async def _drain(self) -> None:
-        self._phase = "draining"
+        self._draining = True
         self._intake.closed = Failure("refused", Reason.DRAINING, "schedd is shutting down")
         self._changed()
         with contextlib.suppress(TimeoutError):
@@ -114,25 +153,27 @@ class Daemon:
                     await asyncio.sleep(0.01)
 
     @property
+    def _serving(self) -> dict[str, Workload]:
+        return self._deployment.workloads if self._deployment else {}
+
+    @property
     def _state(self) -> State:
-        if self._phase != "ready":
-            return self._phase
-        if self._front.problem and self._announced not in ("ready", "degraded"):
+        if self._draining:
+            return "draining"
+        if not self._deployment or (self._front.problem and self._announced == "starting"):
             return "starting"
-        whole = all(workload.executor for workload in self._workloads) and not self._front.problem
-        return "ready" if whole else "degraded"
+        whole = all(workload.executor for workload in self._serving.values())
+        return "ready" if whole and not self._front.problem else "degraded"
 
     def _why_unready(self) -> str | None:
         if self._state == "ready":
             return None
-        problems = [f"{w.name}: {w.problem}" for w in self._workloads if w.problem]
+        problems = [f"{name}: {w.problem}" for name, w in self._serving.items() if w.problem]
         return "\n".join(filter(None, [self._state, self._front.problem, *problems]))
 
     def _changed(self) -> None:
-        if all(workload.executor for workload in self._workloads):
-            self._all_loaded.set()
         state, config = self._state, self._config
         if state != self._announced:
             log.info("node %s is %s (broker %s)", config.node, state, config.broker.url)
             self._announced = state
-        self._front.publish_status(build_status(state, config, self._partitions, self._workloads))
+        self._front.publish_status(build_status(state, self._deployment, self._reload))

@@ -6,21 +6,28 @@ simulator and a unit test get the same decisions from the same views. One view c
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
+
+Rank: TypeAlias = tuple[float, ...]
 
 
 class Traits(NamedTuple):
-    """What the config says of a workload's urgency."""
+    """What the config and the profile say of a workload."""
 
     name: str
     critical: bool
-    deadline_ns: int | None
+    deadline_ns: int | None = None
+    priority: int = 0
+    weight: float = 1
+    process: int | None = None  # only work from one process can run side by side
+    threads: int | None = None  # the most that its kernels have resident, if known
 
 
 class Ticket(NamedTuple):
     """A job, without its data."""
 
     arrived_ns: int
+    turn_ns: int  # later than its arrival, if it came ahead of its source's rate
     deadline_ns: float = math.inf  # absolute
 
     @property
@@ -29,35 +36,44 @@ class Ticket(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """A workload's jobs, which run one at a time in order of arrival."""
+    """A workload's jobs, which run one at a time."""
 
+    key: int
     workload: Traits
-    head: Ticket  # the started job, else the first that waits
+    head: Ticket  # the started job, else the next to start
     started: bool
-    jobs: int  # started and waiting
-    done_ns: int  # how long the started job has run, pauses left out
-    typical_ns: int  # a run's usual length
-
-    @property
-    def backlog_ns(self) -> int:
-        """The device time that its jobs still need."""
-        return self.jobs * self.typical_ns - min(self.done_ns, self.typical_ns)
+    pausable: bool
+    running_since_ns: int | None  # its last start or resumption; None unless it is running
+    backlog_ns: int  # the device time that its jobs still need, early ones left out
+    usage_ns: float  # the device time that it has had lately
 
 
 class View(NamedTuple):
     now_ns: int
     lanes: Sequence[Lane]  # only those with jobs, so a decision's cost ignores idle workloads
+    threads: int = 0  # that the partition can hold
+
+
+class Plan(NamedTuple):
+    """The daemon starts or resumes the head jobs of `run`, and pauses every other started job."""
+
+    run: Sequence[Lane] = ()
+    wake_ns: float = math.inf  # ask again by then, even if nothing happens
 
 
 class Policy(Protocol):
-    def rank(self, workload: Traits) -> float:
-        """Asked at start. A workload gets a gate if another on its partition ranks lower."""
+    # True only if a critical job never waits for one of a later rank that could be paused.
+    # Admission predicts latencies for such a policy, and for no other.
+    keeps_ranks: bool
+
+    def rank(self, workload: Traits) -> Rank:
+        """Lower goes first."""
+
+    def interrupts(self, workload: Traits, other: Traits) -> bool:
+        """Whether `other` can ever be paused for `workload`. If none can, it runs ungated."""
 
     def wait_ns(self, view: View, workload: Traits) -> int:
-        """Asked on arrival: the work that would go before a new job, as far as is known now."""
+        """Asked on arrival: the work that is sure to go before a new job."""
 
-    def plan(self, view: View) -> frozenset[str]:
-        """Asked after every change: the workloads that may use the partition now.
-
-        The daemon starts or resumes their head jobs, and pauses every other started job.
-        """
+    def plan(self, view: View) -> Plan:
+        """Asked after every change, with at least one lane in the view."""

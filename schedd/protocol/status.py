@@ -10,26 +10,28 @@ State: TypeAlias = Literal["starting", "ready", "degraded", "draining", "offline
 Pausing: TypeAlias = Literal["none", "gates", "host", "signal", "between_jobs"]
 
 
-class Execution(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Execution(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a worker runs a model, as found at load."""
 
     device: str
-    sms: int | None = None
     launch: Literal["graph", "eager"]
     pausing: Pausing
+    sms: int | None = None
     pause_points: int | None = None
-    longest_stretch_ms: float | None = None
+    blocking_ms: float | None = None  # the longest that it runs on after a gate shuts
     note: str | None = None  # why it did not get the best mechanism
 
 
 class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     kind: str
     class_: str = msgspec.field(name="class")
-    partition: str
     ready: bool
+    partition: str | None = None  # none if it was left out
     rate_hz: float | None = None
     deadline_ms: float | None = None
     run_ms: float | None = None
+    predicted_ms: float | None = None
+    promise_kept: bool | None = None
     inputs: dict[str, TensorSpec] = {}
     outputs: dict[str, TensorSpec] = {}
     execution: Execution | None = None
@@ -39,6 +41,7 @@ class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 class PartitionStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     kind: str
+    policy: str
     graphics: bool
     isolates: tuple[str, ...]
     sms: int | None = None
@@ -47,9 +50,14 @@ class PartitionStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     uuid: str | None = None
 
 
+class Reload(msgspec.Struct, frozen=True):
+    number: int
+    problem: str | None  # none if it took effect
+
+
 class Status(msgspec.Struct, omit_defaults=True):
     state: State
     device: str | None = None
-    policy: str | None = None
     partitions: dict[str, PartitionStatus] = {}
     workloads: dict[str, WorkloadStatus] = {}
+    reload: Reload | None = None  # the latest

@@ -11,15 +11,18 @@ class Runtime(NamedTuple):
     extra: str  # the pip extra that installs its framework
 
 
+KERNEL_SUFFIXES = (".cu", ".ptx", ".cubin")
 _BY_PREFIX = {
     "python:": Runtime("schedd.runtimes.pytorch", "torch"),
     "hf:": Runtime("schedd.runtimes.huggingface", "hf"),
+    "aggressor:": Runtime("schedd.runtimes.aggressors", "kernels"),
 }
 _BY_SUFFIX = {
     ".pt2": Runtime("schedd.runtimes.pytorch", "torch"),
     ".onnx": Runtime("schedd.runtimes.onnx", "onnx"),
+    **dict.fromkeys(KERNEL_SUFFIXES, Runtime("schedd.runtimes.cuda_kernel", "kernels")),
 }
-MODEL_FORMS = 'a .onnx or .pt2 file, "python:module:factory" or "hf:NAME"'
+MODEL_FORMS = 'a .onnx, .pt2, .cu, .ptx or .cubin file, "python:module:factory" or "hf:NAME"'
 
 
 def runtime_for(model: str) -> Runtime | None:

@@ -15,7 +15,16 @@ from torch.export.passes import move_to_device_pass
 from torch.overrides import TorchFunctionMode
 
 from schedd.errors import ScheddError
-from schedd.runtimes.base import Model, Promised, Source, Target, check_dtype, settle_inputs
+from schedd.runtimes.base import (
+    Footprint,
+    Model,
+    Promised,
+    Source,
+    Target,
+    check_dtype,
+    settle_inputs,
+)
+from schedd.runtimes.torch_footprint import trace
 from schedd.tensors import Specs, TensorSpec, sample
 
 Forward = Callable[[dict[str, torch.Tensor]], Any]
@@ -74,6 +83,15 @@ class TorchModel:
         self._pool = torch.cuda.MemPool()
         with torch.cuda.use_mem_pool(self._pool):
             yield
+
+    def footprint(self) -> Footprint:
+        return trace(self.enqueue)
+
+    def gpu_bytes(self) -> int:
+        # Each workload has its own stream, so this holds even in a shared process.
+        stream = torch.cuda.current_stream().cuda_stream
+        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        return sum(segment["total_size"] for segment in segments if segment["stream"] == stream)
 
     def _wrap(self, address: int, spec: TensorSpec) -> torch.Tensor:
         typestr = np.dtype(spec.dtype).str

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +32,19 @@ class TrialDaemon:
     @property
     def log(self) -> str:
         return self.config_path.with_suffix(".log").read_text(errors="replace")
+
+    def reload(self, **changes: Any) -> Status:
+        """Changes the config's top-level keys, and waits for the verdict."""
+        with BlockingClient(self.url, node=self.node) as client:
+            before = client.wait_ready().reload
+            settings = tomllib.loads(self.config_path.read_text()) | changes
+            self.config_path.write_text(tomli_w.dumps(settings))
+            self.process.send_signal(signal.SIGHUP)
+            while self.process.poll() is None:
+                if (status := client.status) and status.reload not in (None, before):
+                    return status
+                time.sleep(0.02)
+        raise ScheddError(f"the daemon ended:\n{self.log}")
 
     def wait_ready(self) -> Status:
         with BlockingClient(self.url, node=self.node) as client:

@@ -18,7 +18,7 @@ from schedd.errors import ScheddError
 from schedd.protocol.status import Status
 from schedd.tensors import sample
 from schedd.trials.daemon import TrialDaemon, trial_daemon
-from schedd.trials.traffic import closed_loop, percentile, send_periodically
+from schedd.trials.traffic import Stream, closed_loop, percentile, send_streams
 
 CRITICAL_WEIGHTS = "microsoft/resnet-50"
 BACKGROUND_WEIGHTS = "google/vit-base-patch16-224"
@@ -32,7 +32,7 @@ class Pace(NamedTuple):
     @staticmethod
     def suited_to(run_ms: float) -> "Pace":
         """A deadline with room for the broker, and a rate that leaves most of the device free."""
-        deadline_ms = math.ceil(3 * run_ms + 3)
+        deadline_ms = math.ceil(4 * run_ms + 5)
         return Pace(min(100, float(f"{1000 / deadline_ms:.2g}")), deadline_ms)
 
 
@@ -50,20 +50,21 @@ class Demo:
         self._seconds = seconds
         self._device = device or ("cuda:0" if _has_gpu() else "cpu")
         self._on_gpu = self._device != "cpu"
-        self._batch = 128 if self._on_gpu else 8
+        self._batch = 256 if self._on_gpu else 8
         self._weights: dict[str, str] = {}
 
     def run(self) -> None:
         say = self._console.print
-        say(f"Running on the {'GPU' if self._on_gpu else 'CPU'} ({self._device}).")
+        say(f"Running on the GPU ({self._device})." if self._on_gpu else "Running on the CPU.")
         with self._console.status("Fetching the models (450 MB the first time)"):
             self._weights = _download()
         if not self._weights:
             say("Offline: using the same architectures with random weights.")
 
-        # The pace depends on the device, so at first each request brings its own deadline.
-        with trial_daemon(self._config("fifo", Pace(100, 60_000))) as daemon:
-            status = self._load(daemon, "fifo")
+        # Classes mean nothing to fifo, and the pace is known only once the model has been timed.
+        with trial_daemon({"device": {"id": self._device}, **self._config("fifo")}) as daemon:
+            with self._console.status("Starting a broker and a daemon"):
+                status = daemon.wait_ready()
             camera, heavy = status.workloads["camera"], status.workloads["heavy"]
             assert camera.run_ms is not None and camera.execution is not None
             pace = Pace.suited_to(camera.run_ms)
@@ -73,13 +74,12 @@ class Demo:
                 f"Background: ViT-B/16, {heavy.run_ms:.0f} ms a batch of {self._batch}, nonstop."
             )
             rows = [self._measure(label, daemon, status, pace) for label in ("alone", "fifo")]
-        with trial_daemon(self._config("deadline", pace)) as daemon:
-            rows.append(self._measure("deadline", daemon, self._load(daemon, "deadline"), pace))
+            with self._console.status("Reloading with the deadline policy"):
+                status = daemon.reload(**self._config("deadline", pace))
+            if status.reload and status.reload.problem:
+                raise ScheddError(f"this machine is too busy for the demo: {status.reload.problem}")
+            rows.append(self._measure("deadline", daemon, status, pace))
         say(_table(rows))
-
-    def _load(self, daemon: TrialDaemon, policy: str) -> Status:
-        with self._console.status(f"Starting a broker and a daemon with the {policy} policy"):
-            return daemon.wait_ready()
 
     def _measure(self, label: str, daemon: TrialDaemon, status: Status, pace: Pace) -> Row:
         images = [sample(status.workloads["camera"].inputs, n) for n in range(_DIFFERENT_IMAGES)]
@@ -96,11 +96,12 @@ class Demo:
                     asyncio.get_running_loop().call_later(0.001, progress.refresh)
 
             with load as throughput:
-                answers = send_periodically(daemon, "camera", jobs, *pace, advance)
+                stream = Stream("camera", jobs, pace.rate_hz, deadline_ms=pace.deadline_ms)
+                (answers,) = send_streams(daemon, [stream], advance)
         latencies = [answer.latency_ms for answer in answers]
         return Row(label, latencies, throughput.jobs_per_s * self._batch if throughput else None)
 
-    def _config(self, policy: str, pace: Pace) -> dict[str, Any]:
+    def _config(self, policy: str, pace: Pace | None = None) -> dict[str, Any]:
         def workload(factory: str, weights: str, batch: int) -> dict[str, Any]:
             return {
                 "model": f"python:schedd.trials.models:{factory}",
@@ -108,10 +109,10 @@ class Demo:
                 "inputs": {"image": {"dtype": "uint8", "shape": [batch, 224, 224, 3]}},
             }
 
-        camera = workload("resnet50", CRITICAL_WEIGHTS, 1) | {"class": "critical"} | pace._asdict()
+        promise = {"class": "critical", **pace._asdict()} if pace else {}
+        camera = workload("resnet50", CRITICAL_WEIGHTS, 1) | promise
         heavy = workload("vit", BACKGROUND_WEIGHTS, self._batch)
-        workloads = {"camera": camera, "heavy": heavy}
-        return {"policy": policy, "device": {"id": self._device}, "workloads": workloads}
+        return {"policy": policy, "workloads": {"camera": camera, "heavy": heavy}}
 
 
 def _has_gpu() -> bool:

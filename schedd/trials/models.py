@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from schedd.runtimes.huggingface import pretrained
 
@@ -31,22 +32,27 @@ class Classifier(torch.nn.Module):
 
 
 def resnet50(weights: str | None = None, half: bool = False) -> torch.nn.Module:
-    """`weights` names a checkpoint. Without one they are random, and the same every time."""
-    network = _network(weights, transformers.ResNetConfig(num_labels=1000))
+    """`weights` names a checkpoint, or they are random and seeded. `half` is for a GPU."""
+    network = _network(weights, transformers.ResNetConfig(num_labels=1000), half)
     return _finish(Classifier(network, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), half)
 
 
 def vit(weights: str | None = None, half: bool = False, large: bool = False) -> torch.nn.Module:
     """ViT-B/16, or ViT-L/16."""
     config = transformers.ViTConfig(num_labels=1000, **(_VIT_LARGE if large else {}))
-    return _finish(Classifier(_network(weights, config), [0.5] * 3, [0.5] * 3), half)
+    network = _network(weights, config, half)
+    # Under the usual name, some releases build a needless mask in a capture, and run slower.
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    network.set_attn_implementation("unmasked")
+    return _finish(Classifier(network, [0.5] * 3, [0.5] * 3), half)
 
 
-def _network(weights: str | None, config: Any) -> Any:
+def _network(weights: str | None, config: Any, half: bool) -> Any:
     if weights:
         return pretrained(weights)
     torch.manual_seed(0)
-    return transformers.AutoModelForImageClassification.from_config(config)
+    with torch.device("cuda" if half else "cpu"):  # one core takes 10 s to draw ViT-L's weights
+        return transformers.AutoModelForImageClassification.from_config(config)
 
 
 def _finish(model: Any, half: bool) -> torch.nn.Module:

@@ -14,56 +14,86 @@ from typing import NamedTuple
 import numpy as np
 import uvloop
 
-from schedd.client import Client, JobError, Result, Unavailable
+from schedd.client import Client, JobError, JobExpired, JobRefused, Result, Unavailable
+from schedd.client.asynchronous import Encoding
 from schedd.processes import tie_to_parent
+from schedd.protocol.messages import Timing
 from schedd.tensors import Array, sample
 from schedd.trials.daemon import TrialDaemon
 
 
+class Stream(NamedTuple):
+    """A source that sends one job for each of the inputs."""
+
+    workload: str
+    jobs: Sequence[Mapping[str, Array]]
+    rate_hz: float
+    client: str = "source"
+    encoding: Encoding | None = None
+    deadline_ms: float | None = None
+    hold_ms: float | None = None  # for an external workload: how long to hold each turn
+
+
 class Answer(NamedTuple):
     latency_ms: float  # from when the job was due; infinite for a miss
-    result: Result | None
+    timing: Timing | None = None
+    result: Result | None = None
+    problem: str | None = None
 
 
 def percentile(latencies_ms: Sequence[float], percent: float) -> float:
     return float(np.percentile(latencies_ms, percent, method="inverted_cdf"))
 
 
-def send_periodically(
-    daemon: TrialDaemon,
-    workload: str,
-    inputs: Sequence[Mapping[str, Array]],
-    rate_hz: float,
-    deadline_ms: float | None = None,
-    on_answer: Callable[[], None] = lambda: None,
-) -> list[Answer]:
-    """One job for each of the inputs, each sent on time whether or not the last was answered."""
+def send_streams(
+    daemon: TrialDaemon, streams: Sequence[Stream], on_answer: Callable[[], None] = lambda: None
+) -> list[list[Answer]]:
+    """All start at once, and each job is sent on time whether or not the last was answered."""
+    tasks: list[list[asyncio.Task[Answer]]] = [[] for _ in streams]
+    clients = [Client(daemon.url, node=daemon.node, name=stream.client) for stream in streams]
+    schedule = sorted(
+        (number / stream.rate_hz, index, number)
+        for index, stream in enumerate(streams)
+        for number in range(len(stream.jobs))
+    )
 
-    async def send(client: Client, job: Mapping[str, Array], due: float) -> Answer:
-        try:
-            result = await client.infer(workload, job, deadline_ms=deadline_ms)
-            return Answer((time.monotonic() - due) * 1e3, result)
-        except (JobError, Unavailable):
-            return Answer(math.inf, None)
-        finally:
-            on_answer()
+    def begin(index: int, number: int, due: float) -> None:
+        task = asyncio.create_task(_send(clients[index], streams[index], number, due))
+        task.add_done_callback(lambda _: on_answer())
+        tasks[index].append(task)
 
-    async def run() -> list[Answer]:
-        async with Client(daemon.url, node=daemon.node) as client:
-            await client.wait_ready()
-            gc.freeze()  # or this client's own collections would show as latency
-            start, tasks = time.monotonic() + 0.05, []
-            for number, job in enumerate(inputs):
-                due = start + number / rate_hz
-                await asyncio.to_thread(_sleep_until, due)  # the loop's timers are too coarse
-                tasks.append(asyncio.create_task(send(client, job, due)))
-            return await asyncio.gather(*tasks)
+    def tick(loop: asyncio.AbstractEventLoop) -> None:  # the loop's own timers are too coarse
+        start = time.monotonic() + 0.05
+        for offset, index, number in schedule:
+            if (wait_s := start + offset - time.monotonic()) > 0:
+                time.sleep(wait_s)
+            loop.call_soon_threadsafe(begin, index, number, start + offset)
+
+    async def run() -> list[list[Answer]]:
+        async with contextlib.AsyncExitStack() as stack:
+            for client in clients:
+                await (await stack.enter_async_context(client)).wait_ready()
+            stack.callback(gc.enable)
+            gc.disable()  # or this process's own collections would show as latency
+            await asyncio.to_thread(tick, asyncio.get_running_loop())
+            return [await asyncio.gather(*of_stream) for of_stream in tasks]
 
     return uvloop.run(run())
 
 
-def _sleep_until(moment: float) -> None:
-    time.sleep(max(0, moment - time.monotonic()))
+async def _send(client: Client, stream: Stream, number: int, due: float) -> Answer:
+    try:
+        if stream.hold_ms:
+            async with client.hold(stream.workload) as grant:
+                await asyncio.sleep(stream.hold_ms / 1e3)
+                return Answer((time.monotonic() - due) * 1e3, grant.timing)
+        job, deadline_ms, encoding = stream.jobs[number], stream.deadline_ms, stream.encoding
+        result = await client.infer(
+            stream.workload, job, deadline_ms=deadline_ms, encoding=encoding
+        )
+        return Answer((time.monotonic() - due) * 1e3, result.timing, result)
+    except (JobError, Unavailable) as error:
+        return Answer(math.inf, problem=str(error))
 
 
 class Throughput:
@@ -107,11 +137,15 @@ def _keep_busy(
         inputs = {name: client.shared_array(s.shape, s.dtype) for name, s in specs.items()}
         for name, values in sample(specs, seed).items():
             inputs[name][...] = values
+        if seed == 0:
+            pipe.send("running")
         while not pipe.poll():
-            result = await client.infer(workload, inputs)
+            try:
+                result = await client.infer(workload, inputs, encoding="shm")
+            except (JobRefused, JobExpired):  # a background deadline is no promise
+                await asyncio.sleep(0.01)
+                continue
             finished.append(time.monotonic())
-            if len(finished) == 1:
-                pipe.send("running")
             if keep:
                 results.append((seed, dict(result)))
 
@@ -121,4 +155,5 @@ def _keep_busy(
 
     uvloop.run(run())
     during = finished[:-2] if len(finished) > 3 else finished  # the last two ended after the stop
-    pipe.send(((len(during) - 1) / (during[-1] - during[0]), results))
+    rate = (len(during) - 1) / (during[-1] - during[0]) if len(during) > 1 else 0
+    pipe.send((rate, results))

@@ -1,16 +1,18 @@
-"""One workload inside a worker: loads it, times it, and runs its jobs one at a time."""
+"""One workload inside a worker: loads it, warms it, and runs its jobs one at a time."""
 
 import gc
+import hashlib
 import importlib
 import logging
 import socket
-import time
 from collections.abc import Callable
 
+from schedd.budgets.profile import Profile, Times
+from schedd.budgets.traffic import off_chip_bytes
 from schedd.errors import ScheddError
 from schedd.protocol import segments
 from schedd.runtimes import runtime_for
-from schedd.runtimes.base import Model, Source, Target
+from schedd.runtimes.base import Footprint, Model, Source, Target
 from schedd.tensors import sample
 from schedd.worker import messages
 from schedd.worker.messages import Done, Failed, GatesBroken, Load, Ready, Run, Warm
@@ -18,9 +20,6 @@ from schedd.worker.runner import GatesUnusable, Runner
 from schedd.worker.slot import Slot
 
 log = logging.getLogger(__name__)
-_WARM_UP_RUNS = 2
-_TIMED_RUNS = range(3, 31)
-_TIMING_BUDGET_NS = 300_000_000
 
 
 class Lane:
@@ -58,7 +57,7 @@ class Lane:
                 assert self.slot is not None
                 for name, place in command.shared_inputs.items():
                     segments.read_into(self.slot.inputs[name], place)
-                self._runner.run()
+                self._runner.run(pausable=command.pausable, spin=command.spin)
             case Load():
                 self._runner = self._new_runner(command)
                 self._model = _load_model(command.source, self._runner.target)
@@ -67,22 +66,42 @@ class Lane:
         return Done()
 
     def _warm(self) -> Ready:
-        model = self._model
+        model, runner = self._model, self._runner
         slot = self.slot = Slot(self._slot_descriptor, model.inputs, model.outputs)
         for name, values in sample(model.inputs, 1).items():
             slot.inputs[name][...] = values
-        execution = self._runner.prepare(model, slot)
-        for _ in range(_WARM_UP_RUNS):
-            self._runner.run()
-        times: list[int] = []
-        while len(times) < _TIMED_RUNS.start or (
-            len(times) in _TIMED_RUNS and sum(times) < _TIMING_BUDGET_NS
-        ):
-            start = time.monotonic_ns()
-            self._runner.run()
-            times.append(time.monotonic_ns() - start)
+        runner.bind(model, slot)
+        runner.run()
+        # Other weights give other outputs, and other code gives other accesses.
+        fingerprint = hashlib.sha256(b"".join(array.tobytes() for array in slot.outputs.values()))
+        footprint = _footprint(model, slot)
+        sizes = [size for _, size in footprint.accesses]
+        fingerprint.update(repr(sizes).encode())
+
+        prepared = runner.prepare()
+        runner.run(pausable=True)
         gc.freeze()  # a full collection over a framework's objects would stall a job for 50 ms
-        return Ready(dict(model.inputs), dict(model.outputs), times, execution)
+        profile = Profile(
+            origin="measured",
+            fingerprint=fingerprint.hexdigest(),
+            back_to_back=Times(0, 0),
+            blocking_ms=prepared.execution.blocking_ms,
+            kernels=prepared.kernels,
+            requested_bytes=sum(sizes),
+            off_chip_bytes=off_chip_bytes(footprint.accesses, runner.cache_bytes),
+            flops=footprint.flops,
+            memory_bytes=prepared.memory_bytes,
+            context_bytes=prepared.context_bytes,
+        )
+        return Ready(dict(model.inputs), dict(model.outputs), prepared.execution, profile)
+
+
+def _footprint(model: Model, slot: Slot) -> Footprint:
+    try:
+        return model.footprint()
+    except Exception as error:  # it has just run, so only the tracing is at fault
+        log.warning("its bytes cannot be counted (%r): declare profile.traffic_mib", error)
+        return Footprint([(0, slot.size)], None)
 
 
 def _load_model(source: Source, target: Target) -> Model:

@@ -7,13 +7,14 @@ from typing import TypeAlias
 
 import msgspec
 
+from schedd.budgets.profile import Profile
 from schedd.partitions.shares import Want
 from schedd.protocol.messages import Place
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Source
 from schedd.tensors import TensorSpec
 
-MAX_BYTES = 64 * 1024
+MAX_BYTES = 128 * 1024
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -26,10 +27,9 @@ class Setup(msgspec.Struct, frozen=True):
 
 class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     source: Source
+    content: str  # a digest, by which a changed file makes a different `Load`
     partition: str
-    critical: bool
-    urgency: int  # 0 for the most urgent workloads, 1 for the next, and so on
-    pausable: bool
+    gives_way: bool  # a low stream priority, or SCHED_IDLE
     without_gates: str | None  # the reason, if gates must not be used
 
 
@@ -39,6 +39,8 @@ class Warm(msgspec.Struct, frozen=True, tag=True):
 
 class Run(msgspec.Struct, frozen=True, tag=True):
     shared_inputs: dict[str, Place]  # the others are in the slot already
+    pausable: bool
+    spin: bool  # wait for the GPU on a core, which answers sooner
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):
@@ -48,8 +50,8 @@ class Done(msgspec.Struct, frozen=True, tag=True):
 class Ready(msgspec.Struct, frozen=True, tag=True):
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    run_ns: list[int]
     execution: Execution
+    profile: Profile  # without times, which the daemon takes
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

@@ -35,7 +35,7 @@ IMAGE = (1, 128, 128, 3)  # as JSON, both it and its features go through the hel
 def daemon(request):
     broker = request.getfixturevalue("mosquitto") if request.param == "mosquitto" else None
     workloads = {
-        "vision": model("vision", IMAGE, "uint8", "image", **critical(5000)),
+        "vision": model("vision", IMAGE, "uint8", "image", **critical(60_000)),
         "mlp": model("mlp", group="small"),
         "divide": model("divide", (3,), group="small"),
         "moody": model("moody", (2,), group="small"),

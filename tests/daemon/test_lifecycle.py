@@ -76,7 +76,7 @@ async def test_sigterm_answers_open_jobs_and_refuses_new_ones(mosquitto):
 
 
 async def test_kill_leaves_no_process_and_the_will_says_offline(mosquitto):
-    with serving(mosquitto, {"moody": MOODY, "holder": external(8000, 9000)}) as daemon:
+    with serving(mosquitto, {"moody": MOODY, "holder": external(8000)}) as daemon:
         children = children_of(daemon.process.pid)
         async with connect(daemon) as client:
             job = asyncio.create_task(client.infer("moody", order(20_000)))
@@ -108,7 +108,7 @@ async def test_the_broker_may_start_late_and_restart():
 
 
 async def test_a_retained_request_is_not_run_at_start(mosquitto):
-    settings = settings_for(mosquitto, {"holder": external(10, 100)}, node="retainer")
+    settings = settings_for(mosquitto, {"holder": external(10)}, node="retainer")
     with trial_daemon(settings) as first:
         first.wait_ready()
         async with raw_client(first) as raw:
@@ -135,7 +135,7 @@ async def test_the_brokers_packet_limit_gives_errors_not_disconnections():
 
 
 def test_taken_ports_are_named_with_their_key(mosquitto):
-    workloads = {"holder": external(10, 100)}
+    workloads = {"holder": external(10)}
     log = failed_start(None, workloads, broker={"url": mosquitto.url, "embedded": True})
     assert "broker.url: the embedded broker cannot listen" in log
     with socket.create_server(("127.0.0.1", port := free_port())):
@@ -144,7 +144,7 @@ def test_taken_ports_are_named_with_their_key(mosquitto):
 
 
 async def test_the_embedded_broker_is_replaced_and_leaves_with_the_daemon():
-    with serving(None, {"holder": external(10, 5000)}) as daemon:
+    with serving(None, {"holder": external(10)}) as daemon:
         (broker,) = (
             pid
             for pid in children_of(daemon.process.pid)

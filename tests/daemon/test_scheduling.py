@@ -11,6 +11,7 @@ import pytest
 from schedd.client import BlockingClient, JobExpired, JobRefused
 from tests import models
 from tests.support import (
+    NAME,
     assert_pauses,
     assert_same,
     connect,
@@ -31,10 +32,10 @@ X = random(SHAPE)
 @pytest.fixture(scope="module")
 def daemon(mosquitto):
     workloads = {
-        "brief": external(200, 3000),
-        "holder": external(8000, 9000),
-        "urgent": model("moody", (2,), **critical(10_000)),
-        "slow": model("heavy", SHAPE, args=HEAVY, **critical(60_000, 0.02)),
+        "brief": external(200, 1e5),
+        "holder": external(8000, 2e5),
+        "urgent": model("moody", (2,), **critical(1e6)),
+        "slow": model("heavy", SHAPE, args=HEAVY, **critical(2e6)),
         "heavy": model("heavy", SHAPE, args=HEAVY),
         "grouped": model("heavy", SHAPE, args=HEAVY, group="shared"),
         "sleepy": model("moody", (2,), group="shared", max_queued=2),
@@ -88,7 +89,7 @@ async def test_a_hold_waits_for_more_urgent_work(daemon):
 async def test_a_holder_that_never_releases_is_cut_off(daemon):
     before = metric(daemon, "schedd_hold_overruns_total", workload="brief")
     async with connect(daemon) as client:
-        async with raw_client(daemon) as raw:
+        async with raw_client(daemon, NAME) as raw:
             start = time.monotonic()
             assert (await raw.ask("brief", "hold", b""))["hold_ms"] == 200
         await client.infer("sleepy", nap(0))
@@ -97,13 +98,14 @@ async def test_a_holder_that_never_releases_is_cut_off(daemon):
 
 
 async def test_a_release_before_the_turn_cancels_the_hold(daemon):
-    async with connect(daemon) as client, raw_client(daemon) as raw, client.hold("brief"):
+    async with raw_client(daemon, NAME) as raw:
+        assert (await raw.ask("brief", "hold", b""))["status"] == "ok"
         await raw.send("holder", "hold", b"", job="frame")
         assert (await raw.ask("holder", "release", b"", job="frame"))["reason"] == "cancelled"
 
 
 def test_a_blocking_hold_is_released_when_its_block_raises(daemon):
-    with BlockingClient(daemon.url, node=daemon.node) as client:
+    with BlockingClient(daemon.url, node=daemon.node, name=NAME) as client:
         with pytest.raises(ZeroDivisionError), client.hold("holder"):
             _ = 1 / 0
         assert client.infer("sleepy", nap(0)).timing.queue_ms < 4000
@@ -140,7 +142,7 @@ async def test_the_queue_is_bounded(daemon):
 
 
 async def test_fifo_protects_nothing(mosquitto):
-    workloads = {"urgent": model("moody", (2,), **critical(10_000)), "heavy": model("moody", (2,))}
+    workloads = {"urgent": model("moody", (2,), **critical(1e6)), "heavy": model("moody", (2,))}
     with serving(mosquitto, workloads, policy="fifo") as daemon:
         async with connect(daemon) as client:
             assert client.status.workloads["heavy"].execution.pausing == "none"

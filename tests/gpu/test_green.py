@@ -21,8 +21,8 @@ def daemon(mosquitto):
         for launch, size in (("graph", 1), ("eager", 2))
     }
     workloads["heavy"] = model("heavy", SHAPE, args=HEAVY, partition="rest")
-    workloads["quick"] = model("mlp", partition="small", **critical(20000))
-    workloads["holder"] = external(5000, 6000, partition="small")
+    workloads["quick"] = model("mlp", partition="small", **critical(1e6))
+    workloads["holder"] = external(5000, 1e5, partition="small")
     partitions = {"small": {"sms": 8}, "rest": {}}
     device = {"id": "cuda:0", "split": "green"}
     with serving(mosquitto, workloads, device=device, partitions=partitions) as daemon:

@@ -38,9 +38,9 @@ def daemon(mosquitto, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     text = {name: {"dtype": "int64", "shape": [2, 16]} for name in ("input_ids", "attention_mask")}
     workloads = {
-        "holder": external(5000, 6000),
-        "vision": model("vision", (1, 64, 64, 3), "uint8", "image", **critical(6000)),
-        "slow": model("heavy", SHAPE, args=HEAVY, **critical(20000, 0.1)),
+        "holder": external(5000, 1e5),
+        "vision": model("vision", (1, 64, 64, 3), "uint8", "image", **critical(1e5)),
+        "slow": model("heavy", SHAPE, args=HEAVY, **critical(1e6)),
         "heavy": model("heavy", SHAPE, args=HEAVY),
         "branchy": model("heavy", SHAPE, args={**HEAVY, "branch": True}, group="odd"),
         "noisy": model("noisy", group="odd"),
@@ -138,7 +138,7 @@ class TestDefaultPath:
 
 
 async def test_without_gates_a_graph_is_paused_from_the_host(mosquitto):
-    workloads = {"holder": external(5000, 6000), "heavy": model("heavy", SHAPE, args=HEAVY)}
+    workloads = {"holder": external(5000, 1e5), "heavy": model("heavy", SHAPE, args=HEAVY)}
     with serving(mosquitto, workloads, device={**GPU, "gates": False}) as daemon:
         async with connect(daemon) as client:
             how = client.status.workloads["heavy"].execution

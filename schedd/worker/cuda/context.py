@@ -22,10 +22,9 @@ class Context:
     def enter(self) -> None:
         call(cu.cuCtxSetCurrent, self.handle)
 
-    def new_stream(self, urgency: int | None) -> Any:
-        """Urgency 0 gets the highest priority, and None the lowest."""
+    def new_stream(self, *, urgent: bool) -> Any:
         lowest, highest = call(cu.cuCtxGetStreamPriorityRange)
-        priority = lowest if urgency is None else max(min(highest + urgency, lowest - 1), highest)
+        priority = highest if urgent else lowest
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         if self.green is None:
             return call(cu.cuStreamCreateWithPriority, flags, priority)
@@ -37,6 +36,11 @@ def open_context(green: Mapping[str, Want], partition: str) -> Context:
     context = _green_contexts(tuple(green.items()))[partition] if green else _primary_context()
     context.enter()
     return context
+
+
+def attribute(name: str) -> int:
+    key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(cu.cuDeviceGetAttribute, key, _device()))
 
 
 def pin(address: int, size: int) -> int:
@@ -68,8 +72,7 @@ def _device() -> Any:
 def _primary_context() -> Context:
     device = _device()
     name = call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
-    attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-    sms = call(cu.cuDeviceGetAttribute, attribute, device)
+    sms = attribute("MULTIPROCESSOR_COUNT")
     return Context(call(cu.cuDevicePrimaryCtxRetain, device), name, sms)
 
 

@@ -2,12 +2,14 @@
 
 import functools
 import graphlib
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+from schedd.budgets.residency import Kernel
 from schedd.worker.cuda.context import Context
 from schedd.worker.cuda.driver import call, cu
 from schedd.worker.slot import GATE_OPEN
@@ -102,6 +104,35 @@ class Graph:
             call(cu.cuEventDestroy, event)
         stamp_cost = max(0.0, sum(inflated) - total) / len(inflated)
         return [max(0.0, stretch - stamp_cost) for stretch in inflated]
+
+    def launches(self) -> dict[int, tuple[Any, int, Kernel]]:
+        """Each kernel node's function, dynamic shared memory and shape."""
+        attributes, found = cu.CUfunction_attribute, {}
+        for index, node in enumerate(self._nodes):
+            if call(cu.cuGraphNodeGetType, node) == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+                p = call(cu.cuGraphKernelNodeGetParams, node)
+                function = p.func if int(p.func) else call(cu.cuKernelGetFunction, p.kern)
+                registers, static_bytes = (
+                    call(cu.cuFuncGetAttribute, key, function)
+                    for key in (
+                        attributes.CU_FUNC_ATTRIBUTE_NUM_REGS,
+                        attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    )
+                )
+                blocks = math.prod((p.gridDimX, p.gridDimY, p.gridDimZ))
+                threads = math.prod((p.blockDimX, p.blockDimY, p.blockDimZ))
+                kernel = Kernel(blocks, threads, registers, static_bytes + p.sharedMemBytes)
+                found[index] = function, p.sharedMemBytes, kernel
+        return found
+
+    def kernels(self, stretches_ms: Sequence[float]) -> tuple[tuple[Kernel, float], ...]:
+        """Each shape of kernel, and the time spent in it."""
+        launches, spent = self.launches(), defaultdict[Kernel, float](float)
+        spans = pairwise([*self.breaks, len(self._nodes)])
+        for (start, end), ms in zip(spans, stretches_ms, strict=True):
+            for index in launches.keys() & range(start, end):
+                spent[launches[index][-1]] += ms / (end - start)
+        return tuple(spent.items())
 
     def _with_nodes_before(self, additions: dict[int, AddNode]) -> Any:
         clone = call(cu.cuGraphClone, self._graph)

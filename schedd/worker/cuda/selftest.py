@@ -34,7 +34,7 @@ def prove_gates(context: Context) -> None:
 
 def _hold_and_release(context: Context) -> None:
     context.enter()
-    stream = context.new_stream(None)
+    stream = context.new_stream(urgent=False)
     words = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint32)  # the gate, then a mark
     address = pin(words.ctypes.data, words.nbytes)
     graph = Graph(context, stream, lambda: call(cu.cuMemsetD32Async, address + 4, 1, 1, stream))

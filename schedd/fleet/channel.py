@@ -7,8 +7,8 @@ import signal
 import socket
 from collections.abc import Callable, Mapping
 
-from schedd.daemon.job import Job
 from schedd.protocol.messages import Failure, Reason
+from schedd.scheduling.job import Job
 from schedd.tensors import Array
 from schedd.worker import messages
 from schedd.worker.messages import Answer, Failed, Load, Ready, Run, Warm
@@ -23,12 +23,14 @@ class Channel:
         on_result: Callable[[Mapping[str, Array] | Failure], None],
         on_lost: Callable[[str | None], None],
         send_signal: Callable[[signal.Signals], None],
+        is_brief: Callable[[], bool],
     ) -> None:
         self._socket, self.far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.slot_descriptor = os.memfd_create("schedd-slot")
         self._on_result = on_result
         self._on_lost = on_lost
         self._send_signal = send_signal
+        self._is_brief = is_brief
         self._slot: Slot | None = None
         self._by_signal = False
         self._awaited: asyncio.Future[Answer] | None = None
@@ -49,7 +51,7 @@ class Channel:
         assert self._slot is not None
         for name, array in job.request.inputs.items():
             self._slot.inputs[name][...] = array
-        self._send(Run(dict(job.request.shared_inputs)))
+        self._send(Run(dict(job.request.shared_inputs), job.pausable, self._is_brief()))
 
     def set_paused(self, paused: bool) -> None:
         if self._by_signal:

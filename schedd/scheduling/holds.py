@@ -1,34 +1,28 @@
 """Turns on the device for an outside program. The program does the work; schedd keeps the time."""
 
-import time
-from collections.abc import Callable
-
-from schedd.daemon.alarm import Alarm
-from schedd.daemon.dispatcher import Dispatcher
-from schedd.daemon.job import Job
-from schedd.daemon.workload import Workload
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.topics import JobId
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.job import Job
+from schedd.scheduling.workload import Workload
 
 
 class Holds:
     can_pause = False
 
-    def __init__(
-        self, dispatcher: Dispatcher, workload: Workload, on_overrun: Callable[[], None]
-    ) -> None:
-        assert workload.config.run_ms is not None
+    def __init__(self, dispatcher: Dispatcher, workload: Workload) -> None:
         self._dispatcher = dispatcher
         self._workload = workload
-        self._hold_ms = workload.config.run_ms
-        self._on_overrun = on_overrun
-        workload.serve_with(self, [round(self._hold_ms * 1e6)])
+        self.overruns = 0
+        workload.executor, workload.problem = self, None
 
     def start(self, job: Job) -> None:
-        now = time.monotonic_ns()
-        self._cut_off = Alarm(now + self._hold_ms * 1e6, lambda: self._overrun(job))
-        job.answer(Grant(self._hold_ms, job.timing(now)))
+        clock, hold_ms = self._dispatcher.clock, self._workload.terms.config.run_ms
+        assert hold_ms is not None
+        now = clock.now_ns()
+        self._cut_off = clock.alarm(now + hold_ms * 1e6, lambda: self._overrun(job))
+        job.answer(Grant(hold_ms, job.timing(now)))
 
     def set_paused(self, paused: bool) -> None:
         """An outside program has no gate."""
@@ -44,5 +38,5 @@ class Holds:
 
     def _overrun(self, job: Job) -> None:
         if self._workload.running is job:
-            self._on_overrun()
+            self.overruns += 1
             self._dispatcher.finish(self._workload, None)

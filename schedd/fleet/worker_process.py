@@ -10,31 +10,37 @@ from typing import Any
 import msgspec
 
 from schedd import processes
-from schedd.daemon.assignments import Assignment
-from schedd.daemon.channel import Channel
-from schedd.daemon.dispatcher import Dispatcher
-from schedd.daemon.workload import Workload
 from schedd.errors import ScheddError
+from schedd.fleet.assignments import Assignment
+from schedd.fleet.channel import Channel
 from schedd.protocol.messages import Failure, Reason
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.workload import Workload
 from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Setup, Warm
 from schedd.worker.runner import GatesUnusable
 
 MODULE = "schedd.worker"
 _STOP_GRACE_S = 3.0
 _WATCH_S = 0.25
+_BRIEF_NS = 10e6
 
 
 class WorkerProcess:
-    def __init__(self, assignment: Assignment, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, assignment: Assignment, workloads: Mapping[str, Workload], dispatcher: Dispatcher
+    ) -> None:
         self._assignment = assignment
         self._dispatcher = dispatcher
         self._process: asyncio.subprocess.Process | None = None
         self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._channels: Mapping[Workload, Channel] = {
             workload: Channel(
-                functools.partial(dispatcher.finish, workload), self._lose, self._send_signal
+                functools.partial(dispatcher.finish, workload),
+                self._lose,
+                self._send_signal,
+                functools.partial(_is_brief, workload),
             )
-            for workload in map(dispatcher.workloads.__getitem__, assignment.loads)
+            for workload in workloads.values()
         }
 
     async def load(self) -> None:
@@ -60,7 +66,8 @@ class WorkerProcess:
             self._channels[workload].attach(ready)
             workload.inputs, workload.outputs = ready.inputs, ready.outputs
             workload.execution, workload.worker_pid = ready.execution, self._process.pid
-            workload.serve_with(self._channels[workload], ready.run_ns)
+            workload.profile = workload.profile or ready.profile
+            workload.executor, workload.problem = self._channels[workload], None
 
     async def watch(self) -> None:
         """Returns once the process is of no more use, with its jobs answered."""
@@ -99,9 +106,8 @@ class WorkerProcess:
         if isinstance(answer, GatesBroken):
             raise GatesUnusable(answer.detail)
         if isinstance(answer, Failed):
-            raise ScheddError(
-                f"workloads.{workload.name}: {workload.config.model}: {answer.detail}"
-            )
+            model = self._assignment.loads[workload.name].source.model
+            raise ScheddError(f"workloads.{workload.name}: {model}: {answer.detail}")
         return answer
 
     def _lose(self, cause: str | None) -> None:
@@ -121,5 +127,10 @@ class WorkerProcess:
 
 def _hang_limit_s(workload: Workload) -> float:
     """A hung critical job keeps others' gates shut, so it is given up on sooner."""
-    floor_s = 5 if workload.config.critical else 60
-    return workload.config.hang_s or max(floor_s, 20 * workload.typical_ns / 1e9)
+    floor_s = 5 if workload.terms.config.critical else 60
+    return workload.terms.config.hang_s or max(floor_s, 20 * workload.typical_ns / 1e9)
+
+
+def _is_brief(workload: Workload) -> bool:
+    """Only then is a quicker answer worth a spinning core."""
+    return workload.terms.config.critical and workload.typical_ns < _BRIEF_NS

@@ -1,12 +1,33 @@
-"""A timer on the monotonic clock that never fires early, as the event loop's own may."""
+"""The scheduler's only source of time."""
 
 import asyncio
 import math
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 
-class Alarm:
+class Alarm(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    def now_ns(self) -> int: ...
+
+    def alarm(self, at_ns: float, callback: Callable[[], None]) -> Alarm:
+        """Never early, and never from within this call."""
+
+
+class LoopClock:
+    now_ns = staticmethod(time.monotonic_ns)
+
+    def alarm(self, at_ns: float, callback: Callable[[], None]) -> Alarm:
+        return _LoopAlarm(at_ns, callback)
+
+
+class _LoopAlarm:
+    """The event loop's timers count whole milliseconds, and may fire early."""
+
     def __init__(self, at_ns: float, callback: Callable[[], None]) -> None:
         self._at_ns = at_ns
         self._callback = callback

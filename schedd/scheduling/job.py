@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from schedd.daemon.alarm import Alarm
 from schedd.policies.base import Ticket
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Failure, Request, Success, Timing
 from schedd.protocol.topics import JobId
+from schedd.scheduling.clock import Alarm
 
 Outcome: TypeAlias = Success | Grant | Failure
 
@@ -21,8 +21,11 @@ class Job:
     respond: Callable[[Outcome], None] | None  # None once answered
     expiry: Alarm | None = None
     started_ns: int | None = None
-    _paused_since_ns: int | None = None
-    _paused_ns: int = 0
+    running_since_ns: int | None = None  # None while it waits or is paused
+    pausable: bool = False
+    interrupted_another: bool = False
+    unpaid_bytes: float = 0
+    _ran_ns: int = 0
 
     def answer(self, outcome: Outcome) -> None:
         respond, self.respond = self.respond, None
@@ -34,18 +37,18 @@ class Job:
 
     @property
     def paused(self) -> bool:
-        return self._paused_since_ns is not None
+        return self.started_ns is not None and self.running_since_ns is None
 
     def set_paused(self, paused: bool, now_ns: int) -> None:
-        self._paused_ns = self.paused_ns(now_ns)
-        self._paused_since_ns = now_ns if paused else None
-
-    def paused_ns(self, now_ns: int) -> int:
-        since = self._paused_since_ns
-        return self._paused_ns + (0 if since is None else now_ns - since)
+        self._ran_ns = self.run_ns(now_ns)
+        self.running_since_ns = None if paused else now_ns
 
     def run_ns(self, now_ns: int) -> int:
-        return 0 if self.started_ns is None else now_ns - self.started_ns - self.paused_ns(now_ns)
+        since = self.running_since_ns
+        return self._ran_ns + (0 if since is None else now_ns - since)
+
+    def paused_ns(self, now_ns: int) -> int:
+        return 0 if self.started_ns is None else now_ns - self.started_ns - self.run_ns(now_ns)
 
     def timing(self, now_ns: int) -> Timing:
         run, paused = self.run_ns(now_ns), self.paused_ns(now_ns)

@@ -1,0 +1,78 @@
+"""The response-time test: the longest that a critical job can take under fixed ranks.
+
+The worst moment is when every source of equal or earlier rank sends all that it may, just after
+later-ranked work has begun its longest stretch that cannot be paused. Each of the workload's own
+jobs in the busy time that follows is tried, since with bursts the first is not always the slowest.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schedd.policies.base import Rank
+
+TIME_SLICE_MS = 2.3  # how long the driver lets one process have the GPU
+_GIVE_UP_AFTER_STEPS = 20_000
+
+
+class Task(NamedTuple):
+    name: str
+    rank: Rank
+    cost_ms: float
+    blocking_ms: float | None  # None if it cannot be paused
+    gpu_process: object = None  # None on the CPU, where no driver takes turns
+    period_ms: float = math.inf
+    lead_ms: float = 0
+    sources: int = 1
+
+    @property
+    def load(self) -> float:
+        return self.sources * self.cost_ms / self.period_ms
+
+    def jobs_within(self, window_ms: float) -> int:
+        return self.sources * (1 + math.floor((window_ms + self.lead_ms) / self.period_ms))
+
+
+class Response(NamedTuple):
+    total_ms: float
+    terms: Sequence[tuple[str, float]] = ()  # what it is made of
+
+
+def response_time(task: Task, others: Sequence[Task]) -> Response:
+    ahead = [other for other in others if other.rank <= task.rank]
+    behind = [other for other in others if other.rank > task.rank]
+    if task.load + sum(other.load for other in ahead) >= 1:
+        return Response(math.inf)
+
+    worst, rounds, window = Response(0), task.jobs_within(0) // task.sources, 0.0
+    for _ in range(_GIVE_UP_AFTER_STEPS):
+        counts = [(task, rounds * task.sources), *((t, t.jobs_within(window)) for t in ahead)]
+        demand = sum(jobs * t.cost_ms for t, jobs in counts)
+        blocking = _blocking(task, behind, demand)
+        if (needed := demand + sum(ms for _, ms in blocking)) > window:
+            window = needed
+            continue
+        arrival = max(0, (rounds - 1) * task.period_ms - task.lead_ms)
+        if window - arrival > worst.total_ms:
+            terms = [(f"{n} x {t.cost_ms:.3g} {t.name}", n * t.cost_ms) for t, n in counts]
+            terms += [(f"{ms:.3g} blocked by {name}", ms) for name, ms in blocking]
+            if arrival:
+                terms.append((f"{arrival:.3g} until its last job comes", -arrival))
+            worst = Response(window - arrival, terms)
+        if window <= rounds * task.period_ms - task.lead_ms:
+            return worst
+        rounds += 1
+    return Response(math.inf)
+
+
+def _blocking(task: Task, behind: Sequence[Task], demand_ms: float) -> list[tuple[str, float]]:
+    """One stretch of pausable work, and all that may have started and cannot be paused."""
+    stretches = [(t.name, min(t.blocking_ms, t.cost_ms)) for t in behind if t.blocking_ms]
+    blocking = [max(stretches, key=lambda stretch: stretch[1])] if stretches else []
+    for other in behind:
+        if other.blocking_ms is None:
+            # The driver gives another process one slice for each of ours.
+            slices_ms = math.ceil(demand_ms / TIME_SLICE_MS) * TIME_SLICE_MS
+            sliced = other.gpu_process != task.gpu_process
+            blocking.append((other.name, min(other.cost_ms, slices_ms if sliced else math.inf)))
+    return blocking

@@ -1,0 +1,23 @@
+import json
+
+import typer
+
+from schedd.cli.common import AsJson, ConfigPath, Record, log_to_stderr, using_config
+
+
+def plan(config_path: ConfigPath, record: Record = None, as_json: AsJson = False) -> None:
+    """Say whether the workloads fit together, and what to change if not. Exits 1 on a refusal."""
+    from schedd.devices import load_record
+    from schedd.planning import plan as planning
+    from schedd.planning import sheet
+
+    log_to_stderr()
+    device = load_record(record) if record else None
+    with using_config(config_path) as config:
+        admission = planning.plan(config, device)
+    typer.echo(
+        json.dumps(sheet.as_json(admission), indent=2)
+        if as_json
+        else "\n".join(sheet.as_text(admission))
+    )
+    raise typer.Exit(1 if admission.blocked else 0)

@@ -1,0 +1,28 @@
+import json
+from typing import Annotated
+
+import typer
+
+from schedd.cli.common import AsJson, ConfigPath, using_config
+
+
+def verify(
+    config_path: ConfigPath,
+    seconds: Annotated[float, typer.Option(min=0.5, max=600, help="Length of each trial.")] = 5,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="Go through it, not an embedded one.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure each critical workload beside aggressors. Exits 1 if a promise broke."""
+    from rich.console import Console
+
+    from schedd.trials import verify as verifying
+
+    with using_config(config_path) as config:
+        trials = verifying.verify(config, seconds, broker, Console(stderr=True))
+    if as_json:
+        typer.echo(json.dumps([trial._asdict() for trial in trials], indent=2))
+    else:
+        Console().print(verifying.table(trials))
+    raise typer.Exit(0 if all(trial.kept for trial in trials) else 1)

@@ -1,0 +1,68 @@
+"""Decides which worker process runs each model. Pure."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from schedd.config import Config, WorkloadConfig
+from schedd.errors import ScheddError
+from schedd.partitions.layout import Partition, cuda_environment, process_of
+from schedd.partitions.shares import Want
+from schedd.runtimes.base import Source
+from schedd.worker.messages import Load
+
+
+class Assignment(NamedTuple):
+    """One worker process. It says nothing of rates or ranks, so those change without it."""
+
+    loads: dict[str, Load]
+    cores: tuple[int, ...]
+    green: dict[str, Want]
+    environment: dict[str, str]
+
+
+def source_of(config: Config, workload: WorkloadConfig) -> Source:
+    assert workload.model is not None
+    inputs = {name: declared.spec for name, declared in workload.inputs.items()}
+    kernel = workload.kernel.model_dump(mode="json") if workload.kernel else None
+    return Source(workload.model, str(config.model_dir), inputs, workload.args, kernel)
+
+
+def assign(
+    config: Config,
+    partitions: Mapping[str, Partition],
+    models: Mapping[str, tuple[WorkloadConfig, str]],
+    contents: Mapping[str, str],
+) -> list[Assignment]:
+    """`models` gives each one's config and partition, and `contents` a digest of its files."""
+    green = {name: partition.want for name, partition in partitions.items() if partition.want}
+    processes = defaultdict(list)
+    for name, (workload, partition) in models.items():
+        processes[process_of(name, workload, partitions[partition])].append(name)
+
+    assignments = []
+    for names in processes.values():
+        home, loads = partitions[models[names[0]][1]], {}
+        for name in names:
+            workload, partition = models[name]
+            if partition != home.name and not green:
+                raise ScheddError(
+                    f"workloads.{name}.group: it shares a process with {names[0]}, so it must be "
+                    f'on the same partition: set partition = "{home.name}"'
+                )
+            loads[name] = Load(
+                source=source_of(config, workload),
+                content=contents.get(name, ""),
+                partition=partition,
+                # Stream priority means nothing between processes.
+                gives_way=not workload.critical and bool(home.cores or len(names) > 1),
+                without_gates=None if config.device.gates else "device.gates is false",
+            )
+        environment = cuda_environment(config, home)
+        if home.cores:
+            environment["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the daemon
+        elif len(names) > 1:
+            # Streams that share a hardware queue would wait behind each other's shut gates.
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+        assignments.append(Assignment(loads, home.cores, green, environment))
+    return assignments

@@ -1,0 +1,38 @@
+"""Facts about this machine's CPU and RAM."""
+
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+_COPY_BYTES = 256 << 20
+
+
+def last_level_cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 1024 * max((int(size.read_text().strip().rstrip("K")) for size in sizes), default=0)
+
+
+def peak_resident_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def available_bytes() -> int:
+    """Counts the page cache as free, which CUDA's figure on an integrated GPU does not."""
+    return int(psutil.virtual_memory().available)
+
+
+def copy_gbps(threads: int) -> float:
+    """Bytes read and written by the best of three large copies."""
+    source, target = np.ones((2, threads, _COPY_BYTES // threads), np.uint8)
+
+    def seconds(pool: ThreadPoolExecutor) -> float:
+        start = time.perf_counter()
+        list(pool.map(np.copyto, target, source))
+        return time.perf_counter() - start
+
+    with ThreadPoolExecutor(threads) as pool:
+        return float(2 * source.nbytes / min(seconds(pool) for _ in range(3)) / 1e9)

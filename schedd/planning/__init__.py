@@ -1,0 +1,1 @@
+"""Gathers what admission needs, from the device or from records, and asks it."""

@@ -1,0 +1,38 @@
+"""Admission from files alone: declared and saved profiles, with no model loaded."""
+
+from schedd.budgets.admission import Admission
+from schedd.budgets.options import admit_from
+from schedd.budgets.supply import Supply
+from schedd.config import Config
+from schedd.errors import ScheddError
+from schedd.fleet.assignments import source_of
+from schedd.kernels import check_kernel
+from schedd.partitions.layout import place
+from schedd.planning.store import ProfileStore, model_key
+
+
+def admit_on_paper(config: Config, supply: Supply) -> Admission:
+    store = ProfileStore(config)
+    known = {name: store.find_all(key) for name, key in model_keys(config).items()}
+    return admit_from(
+        config, supply, place(config, supply.partitions), known, unfit(config, supply)
+    )
+
+
+def model_keys(config: Config) -> dict[str, str]:
+    return {n: model_key(source_of(config, w)) for n, w in config.workloads.items() if w.model}
+
+
+def unfit(config: Config, supply: Supply) -> dict[str, str]:
+    """Why each kernel that this device cannot run is refused."""
+    reasons = {}
+    for name, workload in config.workloads.items():
+        if workload.kernel and supply.gpu is None:
+            reasons[name] = 'a CUDA kernel needs a GPU: set device.id = "cuda:0"'
+        elif workload.kernel and workload.model and supply.gpu:
+            try:
+                path = config.model_dir / workload.model
+                check_kernel(path, workload.kernel, supply.gpu, workload.inputs)
+            except ScheddError as error:
+                reasons[name] = str(error)
+    return reasons

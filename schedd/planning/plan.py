@@ -1,0 +1,46 @@
+"""What `schedd plan` does: admission on the best evidence that can be had without a change."""
+
+import contextlib
+import logging
+
+import uvloop
+
+from schedd.budgets.admission import Admission
+from schedd.budgets.supply import Supply
+from schedd.config import Config
+from schedd.devices import DeviceRecord
+from schedd.errors import ScheddError
+from schedd.fleet.fleet import Fleet
+from schedd.partitions.claim import find_partitions
+from schedd.partitions.lock import gpu_lock
+from schedd.planning.desk import admit_on_paper
+from schedd.planning.rehearsal import Rehearsal
+from schedd.planning.survey import survey, survey_record
+from schedd.scheduling.clock import LoopClock
+from schedd.scheduling.dispatcher import Dispatcher
+
+log = logging.getLogger(__name__)
+
+
+def plan(config: Config, record: DeviceRecord | None) -> Admission:
+    if record:
+        return admit_on_paper(config, survey_record(config, record))
+    partitions, index = find_partitions(config), config.device.gpu_index
+    with contextlib.ExitStack() as stack:
+        try:
+            if index is not None:
+                stack.enter_context(gpu_lock(index))
+        except ScheddError:
+            log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
+            return admit_on_paper(config, survey(config, partitions, measure=False))
+        return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
+
+
+async def _rehearse(config: Config, supply: Supply) -> Admission:
+    dispatcher = Dispatcher(LoopClock())
+    dispatcher.configure(config, supply)
+    fleet = Fleet(supply.partitions, dispatcher)
+    try:
+        return (await Rehearsal(config, supply, dispatcher, fleet, {}).run()).admission
+    finally:
+        await fleet.keep_only([], drain_s=0)

@@ -1,0 +1,71 @@
+"""Times a loaded workload by sending it jobs, so that profiling yields to critical work."""
+
+import asyncio
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from schedd.budgets.profile import Times
+from schedd.errors import ScheddError
+from schedd.policies.base import Ticket
+from schedd.protocol.messages import Failure, Options, Request, Timing
+from schedd.protocol.topics import JobId
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.job import Job, Outcome
+from schedd.scheduling.workload import Workload
+
+_IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
+_RUNS = 40
+_SERIES_MS = 500  # a slow model gets fewer runs
+
+
+class Profiler:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._numbers = itertools.count()
+
+    async def back_to_back(self, workload: Workload) -> Times:
+        await self._run(workload)
+        return await self._series(workload, _RUNS, least=3)
+
+    async def after_idle(self, workload: Workload) -> dict[int, Times]:
+        """Clocks drop and caches go cold."""
+        return {gap: await self._series(workload, n, gap_ms=gap) for gap, n in _IDLE_RUNS.items()}
+
+    async def beside(self, workload: Workload, aggressors: Sequence[Workload]) -> Times:
+        stop = asyncio.Event()
+
+        async def keep_busy(aggressor: Workload) -> None:
+            while not stop.is_set():
+                await self._run(aggressor)
+
+        loops = asyncio.gather(*map(keep_busy, [*aggressors, *aggressors]))  # one runs, one waits
+        try:
+            return await self._series(workload, _RUNS, least=3, gap_ms=5)
+        finally:
+            stop.set()
+            await loops
+
+    async def _series(
+        self, workload: Workload, most: int, least: int = 1, gap_ms: int = 0
+    ) -> Times:
+        runs: list[Timing] = []
+        while len(runs) < least or (len(runs) < most and sum(r.run_ms for r in runs) < _SERIES_MS):
+            await asyncio.sleep(gap_ms / 1e3)
+            runs.append(await self._run(workload))
+        undisturbed = [run for run in runs if not run.paused_ms]
+        times = sorted(run.run_ms for run in (undisturbed if len(undisturbed) >= least else runs))
+        # The slowest of few runs is as likely a hiccup of the host's, which `overhead_ms` covers.
+        return Times(statistics.median(times), times[(len(times) - 1) * 9 // 10])
+
+    async def _run(self, workload: Workload) -> Timing:
+        """On whatever inputs the worker has from its last run."""
+        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        now = self._dispatcher.clock.now_ns()
+        job_id = JobId(workload.name, "+profiler", str(next(self._numbers)))  # no topic has a "+"
+        job = Job(job_id, Ticket(now, now), Request(Options()), done.set_result)
+        self._dispatcher.submit(workload, job)
+        outcome = await asyncio.shield(done)
+        if isinstance(outcome, Failure):
+            raise ScheddError(f"workloads.{workload.name}: a trial run failed: {outcome.detail}")
+        return outcome.timing

@@ -1,0 +1,141 @@
+"""Admission on the device: loads each model where it would run, times it there, and decides."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schedd.budgets.admission import Admission
+from schedd.budgets.options import admit_from
+from schedd.budgets.profile import Profile
+from schedd.budgets.supply import Supply
+from schedd.config import Config, WorkloadConfig
+from schedd.devices.readings import power_mode
+from schedd.errors import ScheddError
+from schedd.fleet.assignments import assign
+from schedd.fleet.fleet import Fleet
+from schedd.partitions.layout import place
+from schedd.planning.desk import model_keys, unfit
+from schedd.planning.profiler import Profiler
+from schedd.planning.store import ProfileStore
+from schedd.planning.survey import with_sms_seen
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.workload import Workload
+
+log = logging.getLogger(__name__)
+_AGGRESSOR = WorkloadConfig(model="aggressor:memory")
+_STILL_TRUE = 0.15  # a saved profile is used if the model still runs within this share of it
+_ROUNDS = 6
+
+
+class Rehearsed(NamedTuple):
+    admission: Admission
+    models: Mapping[str, Workload]  # warm, and on their trial terms unless they already serve
+
+
+class Rehearsal:
+    """Leaves `serving` as it is. The caller adopts the result, or has the fleet drop it."""
+
+    def __init__(
+        self,
+        config: Config,
+        supply: Supply,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        serving: Mapping[str, Workload],
+    ) -> None:
+        self._config = config
+        self._supply = supply
+        self._fleet = fleet
+        self._serving = serving.values()
+        self._profiler = Profiler(dispatcher)
+        self._store = ProfileStore(config)
+        self._measured: dict[str, list[Profile]] = {}
+
+    async def run(self) -> Rehearsed:
+        config = self._config
+        self._keys = await asyncio.to_thread(model_keys, config)
+        refused = await asyncio.to_thread(unfit, config, self._supply)
+        settled = {workload.name: workload.partition.name for workload in self._serving}
+        first = place(config, self._supply.partitions, settled)
+        placement = {name: partition for name, partition in first.items() if name not in refused}
+        # A move rests on an estimate, so the model is loaded and timed again where it went.
+        for _ in range(_ROUNDS):
+            models = await self._load(placement)
+            seen = {
+                w.partition.name: n
+                for w in models.values()
+                if w.execution and (n := w.execution.sms)
+            }
+            self._supply = with_sms_seen(self._supply, seen)
+            for name in filter(models.__contains__, placement):
+                profile = await self._profile(models[name], placement)
+                self._measured.setdefault(name, []).insert(0, profile)
+            admission = admit_from(config, self._supply, first | placement, self._measured, refused)
+            if admission.placement == placement or admission.blocked:
+                admitted = {name: models[name] for name in admission.admitted if name in models}
+                return Rehearsed(admission, admitted)
+            stays = [w for n, w in models.items() if admission.placement.get(n) == w.partition.name]
+            await self._fleet.keep_only([*self._serving, *stays])
+            placement = admission.placement
+        raise ScheddError("workloads: no placement settles: give each one a partition")
+
+    async def _load(
+        self, placement: Mapping[str, str], aggressors: Collection[str] = ()
+    ) -> dict[str, Workload]:
+        config, partitions = self._config, self._supply.partitions
+        if any(partition.want for partition in partitions.values()):
+            aggressors = partitions  # they cannot join the one green process later
+        models = {n: (config.workloads[n], p) for n, p in placement.items() if n in self._keys}
+        models |= {_aggressor_on(partition): (_AGGRESSOR, partition) for partition in aggressors}
+        return await self._fleet.ensure(assign(config, partitions, models, self._keys))
+
+    async def _profile(self, workload: Workload, placement: Mapping[str, str]) -> Profile:
+        name, partition, profile = workload.name, workload.partition.name, workload.profile
+        config, ground = self._config.workloads[name], self._supply.ground(partition)
+        assert profile is not None and workload.execution is not None and config.model is not None
+        if profile.ground and (profile.after_idle or not config.critical):
+            return profile
+
+        neighbours = self._supply.neighbours(partition)
+        gpu, index = self._supply.gpu, self._config.device.gpu_index
+        setting: dict[str, object] = {
+            "device": ground.device,
+            "partition": [workload.partition.kind, ground.units],
+            "neighbours": sorted(self._supply.capacities[other].units for other in neighbours),
+            "driver": gpu and gpu.driver_version,
+            "power_mode": None if index is None else await asyncio.to_thread(power_mode, index),
+            "mechanism": [workload.execution.launch, workload.execution.pausing],
+        }
+        times = await self._profiler.back_to_back(workload)
+        profile = replace(profile, ground=ground, back_to_back=times)
+        saved = self._store.find(self._keys[name], setting)
+        if saved and saved.after_idle and _still_true(saved, profile):
+            log.info("%s: using its saved profile", name)
+            profile = replace(profile, after_idle=saved.after_idle, contended=saved.contended)
+        elif config.critical:
+            log.info("%s: profiling", name)
+            profile = replace(profile, after_idle=await self._profiler.after_idle(workload))
+            if neighbours:
+                loaded = await self._load(placement, neighbours)
+                aggressors = [loaded[_aggressor_on(other)] for other in neighbours]
+                profile = replace(
+                    profile, contended=await self._profiler.beside(workload, aggressors)
+                )
+        self._store.save(self._keys[name], config.model, setting, profile)
+        workload.profile = profile
+        return profile
+
+
+def _aggressor_on(partition: str) -> str:
+    return f"(memory traffic on {partition})"
+
+
+def _still_true(saved: Profile, fresh: Profile) -> bool:
+    then_ms, now_ms = saved.back_to_back.typical_ms, fresh.back_to_back.typical_ms
+    return (
+        saved.fingerprint == fresh.fingerprint
+        and abs(now_ms - then_ms) <= _STILL_TRUE * then_ms + 0.1
+    )

@@ -1,0 +1,75 @@
+"""Saved profiles: one JSON file for each model and setting."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from schedd.budgets.profile import Profile
+from schedd.config import Config
+from schedd.runtimes.base import Source
+
+log = logging.getLogger(__name__)
+
+
+class _Saved(msgspec.Struct):
+    format: Literal[1]
+    model: str
+    setting: dict[str, object]
+    profile: Profile
+
+
+def model_key(source: Source) -> str:
+    """Covers shapes, arguments and the model's file, wherever that file lies. Blocks."""
+    module = source.model.removeprefix("python:").partition(":")[0].replace(".", "/")
+    is_code = source.model.startswith("python:")
+    path = Path(source.folder, f"{module}.py" if is_code else source.model)
+    identity = [source.model]
+    if os.access(path, os.R_OK) and path.is_file():
+        with path.open("rb") as file:
+            identity = [*identity[:is_code], hashlib.file_digest(file, "sha256").hexdigest()]
+    return _digest([identity, source.inputs, source.args, source.kernel])
+
+
+class ProfileStore:
+    def __init__(self, config: Config) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._folder = config.admission.profile_dir or cache / "schedd/profiles"
+
+    def find(self, key: str, setting: dict[str, object]) -> Profile | None:
+        return _read(self._path(key, setting))
+
+    def find_all(self, key: str) -> list[Profile]:
+        """In any setting, the newest first."""
+        paths = sorted(self._folder.glob(f"{key}-*.json"), key=lambda path: -path.stat().st_mtime)
+        return [profile for path in paths if (profile := _read(path))]
+
+    def save(self, key: str, model: str, setting: dict[str, object], profile: Profile) -> None:
+        path = self._path(key, setting)
+        partial = path.with_suffix(f".{os.getpid()}")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(msgspec.json.encode(_Saved(1, model, setting, profile)))
+            partial.replace(path)
+        except OSError as error:
+            log.warning("the profile was not saved (%s): set admission.profile_dir", error)
+
+    def _path(self, key: str, setting: dict[str, object]) -> Path:
+        return self._folder / f"{key}-{_digest(setting)}.json"
+
+
+def _read(path: Path) -> Profile | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Saved).profile
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        log.warning("%s: ignoring this profile: %s", path, error)
+        return None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

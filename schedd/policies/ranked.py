@@ -1,0 +1,63 @@
+"""The most urgent job runs, and everything less urgent pauses.
+
+Urgency is fixed per workload, so that no request can raise its own and a response-time test can
+bound it. Critical work always goes before background work.
+"""
+
+from abc import ABC, abstractmethod
+
+from schedd.policies.base import Lane, Plan, Rank, Traits, View
+from schedd.policies.sharing import by_weight, side_by_side
+
+
+class RankedPolicy(ABC):
+    keeps_ranks = True
+
+    @abstractmethod
+    def level(self, workload: Traits) -> float:
+        """Within a class, lower goes first."""
+
+    def rank(self, workload: Traits) -> Rank:
+        return not workload.critical, self.level(workload)
+
+    def interrupts(self, workload: Traits, other: Traits) -> bool:
+        ours, theirs = self.rank(workload), self.rank(other)
+        return ours < theirs or (ours == theirs and not other.critical)
+
+    def wait_ns(self, view: View, workload: Traits) -> int:
+        return sum(
+            lane.backlog_ns
+            for lane in view.lanes
+            if lane.workload.name == workload.name or not self.interrupts(workload, lane.workload)
+        )
+
+    def plan(self, view: View) -> Plan:
+        critical = [lane for lane in view.lanes if lane.workload.critical]
+        if not critical:
+            return by_weight(view, self._best(list(view.lanes)))
+        # A job that is ahead of its rate may use spare time, but no other critical job's.
+        due = [lane for lane in critical if lane.started or lane.head.turn_ns <= view.now_ns]
+        equals = self._best(due or critical)
+        equals.sort(key=lambda lane: (not lane.started, lane.head.turn_ns))
+        run = side_by_side(view, equals)
+        early = [lane.head.turn_ns for lane in critical if lane not in due and lane not in run]
+        return Plan(run, min(early)) if early else Plan(run)
+
+    def _best(self, lanes: list[Lane]) -> list[Lane]:
+        ranks = [self.rank(lane.workload) for lane in lanes]
+        best = min(ranks)
+        return [lane for lane, rank in zip(lanes, ranks, strict=True) if rank == best]
+
+
+class DeadlinePolicy(RankedPolicy):
+    """The shortest deadline in the config goes first. Background workloads are equals."""
+
+    def level(self, workload: Traits) -> float:
+        return (workload.critical and workload.deadline_ns) or 0
+
+
+class PriorityPolicy(RankedPolicy):
+    """The highest `priority` goes first."""
+
+    def level(self, workload: Traits) -> float:
+        return -workload.priority

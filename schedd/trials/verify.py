@@ -1,0 +1,137 @@
+"""`schedd verify`: each critical workload alone, beside aggressors, and with all the others."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+
+from schedd.config import Config
+from schedd.errors import ScheddError
+from schedd.partitions.layout import partition_names
+from schedd.protocol.status import Status
+from schedd.tensors import sample
+from schedd.trials.daemon import trial_daemon
+from schedd.trials.traffic import Answer, Stream, closed_loop, percentile, send_streams
+
+ALLOWED_MISSES = 0.001
+_AGGRESSORS = ("compute", "memory")
+_LEAST_JOBS = 3
+
+
+class Trial(NamedTuple):
+    workload: str
+    beside: str
+    jobs: int
+    misses: int
+    slowdown: float | None  # of the median run time, against alone
+    p99_ms: float | None  # None where that was a miss
+    worst_ms: float | None
+    predicted_ms: float | None
+    deadline_ms: float | None
+    kept: bool
+
+
+class _Setting(NamedTuple):
+    label: str
+    critical: Sequence[str]
+    background: Sequence[str]
+
+
+def verify(config: Config, seconds: float, broker: str | None, console: Console) -> list[Trial]:
+    if not any(workload.critical for workload in config.workloads.values()):
+        raise ScheddError("workloads: none is critical, so there is no promise to verify")
+    trials = []
+    alone_ms: dict[str, float | None] = {}
+    with trial_daemon(_with_aggressors(config, broker)) as daemon:
+        with console.status("Loading and profiling"):
+            status = daemon.wait_ready()
+        for setting in _settings(config, status):
+            console.print(f"{', '.join(setting.critical)}: {setting.label}", highlight=False)
+            streams = [s for n in setting.critical for s in streams_of(n, config, status, seconds)]
+            with contextlib.ExitStack() as loads:
+                for name in setting.background:
+                    loads.enter_context(closed_loop(daemon, name))
+                results = send_streams(daemon, streams)
+            for name in setting.critical:
+                pairs = zip(streams, results, strict=True)
+                answers = [a for stream, part in pairs if stream.workload == name for a in part]
+                runs = [answer.timing.run_ms for answer in answers if answer.timing]
+                run_ms = percentile(runs, 50) if runs else None
+                solo_ms = alone_ms.setdefault(name, run_ms)
+                slowdown = run_ms / solo_ms if run_ms and solo_ms else None
+                trials.append(_trial(name, setting.label, answers, slowdown, status))
+    return trials
+
+
+def streams_of(name: str, config: Config, status: Status, seconds: float) -> list[Stream]:
+    """Every source at its full rate, all starting at once, which is the worst case."""
+    workload, specs = config.workloads[name], status.workloads[name].inputs
+    assert workload.rate_hz is not None
+    count = max(_LEAST_JOBS, math.ceil(seconds * workload.rate_hz))
+    samples = [sample(specs, seed) for seed in range(_LEAST_JOBS)]
+    jobs = [samples[number % len(samples)] for number in range(count)]
+    hold_ms = workload.run_ms and workload.run_ms / 2  # the rest is the broker's, both ways
+    return [
+        Stream(name, jobs, workload.rate_hz, f"source-{n}", encoding="shm", hold_ms=hold_ms)
+        for n in range(workload.sources)
+    ]
+
+
+def table(trials: Sequence[Trial]) -> Table:
+    def ms(value: float | None, otherwise: str = "-") -> str:
+        return otherwise if value is None else f"{value:.2f}"
+
+    result = Table("workload", "beside", caption="Times are in ms, at the client.")
+    for heading in ("slow-\ndown", "p99", "worst", "pre-\ndicted", "due", "misses"):
+        result.add_column(heading, justify="right")
+    for t in trials:
+        observed = (ms(value, "missed") for value in (t.p99_ms, t.worst_ms))
+        promised = (ms(value) for value in (t.predicted_ms, t.deadline_ms))
+        misses = f"{t.misses}/{t.jobs}" + ("" if t.kept else " BROKEN")
+        result.add_row(t.workload, t.beside, ms(t.slowdown), *observed, *promised, misses)
+    return result
+
+
+def _with_aggressors(config: Config, broker: str | None) -> dict[str, Any]:
+    own = {"node", "broker", "metrics"}
+    settings = config.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=own)
+    settings["model_dir"] = str(config.model_dir)
+    for partition in partition_names(config):
+        for kind in _AGGRESSORS:
+            where = {"partition": partition} if partition in config.partitions else {}
+            aggressor = {"model": f"aggressor:{kind}", **where}
+            settings["workloads"][_aggressor(kind, partition)] = aggressor
+    return settings | ({"broker": {"url": broker}} if broker else {})
+
+
+def _aggressor(kind: str, partition: str) -> str:
+    return f"verify-{kind}-{partition}"[:64]
+
+
+def _settings(config: Config, status: Status) -> Iterator[_Setting]:
+    served = {name: w for name, w in config.workloads.items() if status.workloads[name].ready}
+    critical = [name for name, workload in served.items() if workload.critical]
+    for name in critical:
+        yield _Setting("alone", [name], [])
+        home = status.workloads[name].partition
+        for partition in sorted(status.partitions, key=lambda partition: partition != home):
+            where = "here" if partition == home else f"on {partition}"
+            for kind in _AGGRESSORS:
+                yield _Setting(f"{kind} {where}", [name], [_aggressor(kind, partition)])
+    if len(served) > 1:
+        models = [name for name, workload in served.items() if workload.model]
+        yield _Setting("all", critical, [name for name in models if name not in critical])
+
+
+def _trial(
+    name: str, beside: str, answers: Sequence[Answer], slowdown: float | None, status: Status
+) -> Trial:
+    promise, latencies = status.workloads[name], [answer.latency_ms for answer in answers]
+    misses = latencies.count(math.inf)
+    p99, worst = (None if math.isinf(ms := percentile(latencies, p)) else ms for p in (99, 100))
+    kept = misses <= ALLOWED_MISSES * len(answers)
+    promised = promise.predicted_ms, promise.deadline_ms
+    return Trial(name, beside, len(answers), misses, slowdown, p99, worst, *promised, kept)

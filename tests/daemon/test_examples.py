@@ -1,0 +1,43 @@
+"""What a new user runs first."""
+
+import os
+import re
+import tomllib
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, connect, schedd, serving
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_demo_shows_misses_under_fifo_and_fewer_under_deadline(tmp_path, offline):
+    environment = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)} if offline else {}
+    done = schedd("demo", "--device", "cpu", "--seconds", 3, env=os.environ | environment)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("Running on the CPU.")
+    assert ("random weights" in done.stdout) == offline
+    misses = {row: int(n) for row, n in re.findall(r"(\w+) +│[^│]+│[^│]+│ +(\d+) of", done.stdout)}
+    assert list(misses) == ["alone", "fifo", "deadline"]
+    assert misses["deadline"] < misses["fifo"]
+
+
+async def test_the_shipped_cpu_config_serves_its_models():
+    import transformers
+
+    from schedd.trials.models import resnet50
+    from tests.models import run_directly
+    from tests.support import assert_same
+
+    settings = tomllib.loads((ROOT / "configs/cpu.toml").read_text())
+    workloads = settings.pop("workloads")
+    workloads["detect"] |= {"rate_hz": 0.1, "deadline_ms": 5000}  # however slow this machine is
+    image = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
+    pixels = (image / 255).astype(np.float32).transpose(0, 3, 1, 2)
+    with serving(None, workloads, **settings) as daemon:
+        async with connect(daemon) as client:
+            detected = await client.infer("detect", image=image)
+            described = await client.infer("describe", pixel_values=pixels)
+    assert_same(detected, run_directly(resnet50("microsoft/resnet-50"), image=image), 1e-3)
+    vit = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    assert_same(described, run_directly(vit, x=pixels), 1e-3)

@@ -1,0 +1,44 @@
+"""A device that fails the gate self-test, which no hardware here does."""
+
+import asyncio
+import os
+
+from schedd.config import Config
+from schedd.fleet import worker_process
+from schedd.fleet.assignments import assign
+from schedd.fleet.fleet import Fleet
+from schedd.partitions.layout import WHOLE, lay_out
+from schedd.scheduling.clock import LoopClock
+from schedd.scheduling.dispatcher import Dispatcher
+from schedd.worker import __main__ as worker
+from schedd.worker.cpu import CpuRunner
+from schedd.worker.runner import GatesUnusable
+
+
+class StuckGates(CpuRunner):
+    def __init__(self, setup, load):
+        if not load.without_gates:
+            raise GatesUnusable("stuck")
+        super().__init__(setup, load)
+
+
+async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):
+    monkeypatch.setattr(worker_process, "MODULE", __name__)
+    config = Config.model_validate(
+        {"device": {"id": "cpu"}, "workloads": {"a": {"model": "aggressor:compute"}}}
+    )
+    partitions = lay_out(config, {}, sorted(os.sched_getaffinity(0)))
+    fleet = Fleet(partitions, Dispatcher(LoopClock()))
+    assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)}, {})
+    try:
+        workloads = await asyncio.wait_for(fleet.ensure(assignments), 60)
+        assert workloads["a"].executor is not None
+        assert await fleet.ensure(assignments) == workloads  # a reload keeps it
+    finally:
+        await fleet.keep_only([])
+    assert "the gate self-test failed: stuck; pausing from the host" in caplog.text
+
+
+if __name__ == "__main__":
+    worker.CpuRunner = StuckGates
+    worker.main()

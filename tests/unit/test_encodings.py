@@ -1,0 +1,88 @@
+import contextlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from schedd.protocol import json_encoding, tensors_encoding
+from schedd.protocol.messages import BadInput, Options, Success, Timing
+from schedd.tensors import DTYPES, TensorSpec
+
+ARRAYS = arrays.arrays(st.sampled_from(DTYPES), arrays.array_shapes(min_dims=0, max_side=3))
+CODECS = st.sampled_from([json_encoding, tensors_encoding])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=1), inner, max_size=1)
+    ),
+)
+
+
+def decode(value, dtype):
+    payload = json.dumps({"inputs": {"x": value}}).encode()
+    return json_encoding.decode_request(payload, {"x": TensorSpec(dtype, (2,))}).inputs["x"]
+
+
+@given(ARRAYS, CODECS)
+def test_any_array_survives_both_ways(array, codec):
+    specs, options = {"x": TensorSpec.of(array)}, Options(deadline_ms=2.5, sent_ns=2**60 + 1)
+    request = codec.decode_request(codec.encode_request({"x": array}, options), specs)
+    assert (request.options.deadline_ms, request.options.sent_ns) == (2.5, 2**60 + 1)
+    reply = codec.encode_reply(Success({"x": array}, Timing(0, 1, 2, 3)))
+    success = codec.decode_reply(reply, *([specs] if codec is json_encoding else []))
+    for decoded in (request.inputs["x"], success.outputs["x"]):
+        np.testing.assert_array_equal(decoded, array, strict=True)
+
+
+@given(ARRAYS, CODECS, st.data())
+def test_a_damaged_payload_is_bad_input_or_still_fits(array, codec, data):
+    specs = {"x": TensorSpec.of(array)}
+    payload = codec.encode_request({"x": array}, Options(deadline_ms=1))
+    start = data.draw(st.integers(0, len(payload)))
+    damaged = payload[:start] + data.draw(st.binary(max_size=3)) + payload[start + 2 :]
+    with contextlib.suppress(BadInput):
+        assert TensorSpec.of(codec.decode_request(damaged, specs).inputs["x"]) == specs["x"]
+
+
+@given(st.lists(JSON, min_size=2, max_size=2), st.sampled_from(["bool", "uint8", "int64"]))
+def test_json_is_never_changed_to_fit(value, dtype):
+    with contextlib.suppress(BadInput):
+        assert decode(value, dtype).tolist() == value
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "got"),
+    [
+        ([1, 300], "uint8", "a value outside that type's range"),
+        ([1, -1], "uint8", "a value outside that type's range"),
+        ([1, 1.5], "int32", "the value 1.5"),
+        ([1, 1e6], "float16", "a value outside that type's range"),
+        ([1, None], "float32", "the value null"),
+        ([1, "2"], "float32", 'the value "2"'),
+        ([1, True], "float32", "the value true"),
+        ([1, 2], "bool", "the value 2"),
+        ([1, [2]], "float32", "lists of unequal length or depth"),
+    ],
+)
+def test_json_that_does_not_fit_is_named(value, dtype, got):
+    with pytest.raises(BadInput) as error:
+        decode(value, dtype)
+    assert str(error.value) == f"input 'x': expected {dtype}[2], got {got}"
+
+
+def test_json_as_people_write_it():
+    payload = '\ufeff{\r\n  "inputs": {"x": [1.0, 2e0]}\r\n}\r\n'.encode()
+    request = json_encoding.decode_request(payload, {"x": TensorSpec("int32", (2,))})
+    assert request.inputs["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("module", ["schedd.client", "schedd.daemon.serve"])
+def test_only_workers_import_a_framework_or_cuda(module):
+    heavy = "{'torch', 'cuda', 'onnxruntime', 'transformers'}"
+    code = f"import sys, {module}; print({heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
