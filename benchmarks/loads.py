@@ -1,4 +1,4 @@
-"""Synthetic models for the benchmarks. They need a GPU."""
+"""Synthetic models for the benchmarks. Those that are heavy need a GPU."""
 
 import torch
 from torch import nn
@@ -40,3 +40,11 @@ def timed(ms):
 
     model.rounds = round(ms / min(sample_ms() for _ in range(300)) * model.rounds)
     return model
+
+
+class Glance(nn.Module):
+    def forward(self, x):
+        return x.flatten()[:64].float()
+
+
+glance = Glance

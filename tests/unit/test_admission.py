@@ -35,7 +35,7 @@ def test_no_needless_refusals(record):
     refused = admitted(humanoid(10), record).refused
     assert list(refused) == ["plan"]
     assert "time on device: " in refused["plan"].reason
-    assert refused["plan"].ways_out[0].startswith("rate_hz = 2.")
+    assert refused["plan"].ways_out[0] == "rate_hz = 3.08 and deadline_ms = 325"
 
 
 def test_response_times_worked_by_hand():

@@ -111,7 +111,8 @@ class Graph:
         for index, node in enumerate(self._nodes):
             if call(cu.cuGraphNodeGetType, node) == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
                 p = call(cu.cuGraphKernelNodeGetParams, node)
-                function = p.func if int(p.func) else call(cu.cuKernelGetFunction, p.kern)
+                # A copy: `p.func` only points into `p`.
+                function = cu.CUfunction(int(p.func) or int(call(cu.cuKernelGetFunction, p.kern)))
                 registers, static_bytes = (
                     call(cu.cuFuncGetAttribute, key, function)
                     for key in (
