@@ -5,7 +5,6 @@ Needs a GPU and a running broker. Rounds alone and loaded take turns, so that dr
 
 import argparse
 import json
-import math
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ from common import BATCH, HEAVY, classifier, critical, summary
 
 from schedd.tensors import TensorSpec, sample
 from schedd.trials.daemon import trial_daemon
-from schedd.trials.traffic import Stream, closed_loop, send_streams
+from schedd.trials.traffic import Stream, closed_loop, percentile, send_streams
 
 SETUPS = {
     "gates": {"device": {}},
@@ -56,8 +55,13 @@ def measure(setup, broker, jobs, rounds):
             batches += load.results
     report = {"setup": setup, "broker": broker}
     for name, answers in (("alone", alone), ("loaded", loaded)):
-        timings = [a.timing.total_ms if a.timing else math.inf for a in answers]
-        report[name] = summary([a.latency_ms for a in answers]) | {"in_daemon": summary(timings)}
+        report[name] = summary([a.latency_ms for a in answers])
+        ok = [(a.latency_ms, a.timing.transit_ms, a.timing.total_ms) for a in answers if a.timing]
+        parts = [(way_in, inside, whole - way_in - inside) for whole, way_in, inside in ok]
+        for part, times in zip(
+            ("way_in", "in_daemon", "rest"), zip(*parts, strict=True), strict=True
+        ):
+            report[name][part] = [round(percentile(times, p), 3) for p in (50, 99)]
     report["problems"] = [a.problem for a in alone + loaded if a.problem][:5]
     report["added_p99"] = round(report["loaded"]["p99"] - report["alone"]["p99"], 3)
     report["background_images_per_s"] = {

@@ -12,6 +12,7 @@ from schedd.config import Config
 from schedd.partitions.layout import is_fenced
 
 SWITCH_MS = 0.1  # for the device to turn from another process to this one
+MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
 
 
 class Use(NamedTuple):
@@ -84,9 +85,14 @@ class Ledger:
             if rival.name != demand.name
         ]
         response = response_time(self._task(demand), others)
-        overhead_ms = self._config.admission.overhead_ms
-        terms = [*response.terms, (f"{overhead_ms:g} overhead", overhead_ms)]
-        return Response(response.total_ms + overhead_ms, terms)
+        terms = [*response.terms, (f"{self.overhead_ms:.3g} overhead", self.overhead_ms)]
+        return Response(response.total_ms + self.overhead_ms, terms)
+
+    @property
+    def overhead_ms(self) -> float:
+        """For the way from a client to the queue, and back."""
+        sources = sum(demand.config.sources for demand in self.demands if demand.config.critical)
+        return self._config.admission.overhead_ms + MESSAGE_MS * (sources - 1)
 
     def spare_gbps(self, partition: str) -> float | None:
         """What is left of the pool for background work. None if there is nothing to protect."""

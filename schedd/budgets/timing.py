@@ -1,8 +1,9 @@
 """The response-time test: the longest that a critical job can take under fixed ranks.
 
 The worst moment is when every source of equal or earlier rank sends all that it may, just after
-later-ranked work has begun its longest stretch that cannot be paused. Each of the workload's own
-jobs in the busy time that follows is tried, since with bursts the first is not always the slowest.
+later-ranked work has begun its longest stretch that cannot be paused. A job then waits for the
+equals that came no later than it did, and for every earlier-ranked job that comes before it ends.
+Each arrival in that busy time is tried, since with bursts the first is not always the slowest.
 """
 
 import math
@@ -13,6 +14,7 @@ from schedd.policies.base import Rank
 
 TIME_SLICE_MS = 2.3  # how long the driver lets one process have the GPU
 _GIVE_UP_AFTER_STEPS = 20_000
+_ROUNDING_MS = 1e-6
 
 
 class Task(NamedTuple):
@@ -30,7 +32,13 @@ class Task(NamedTuple):
         return self.sources * self.cost_ms / self.period_ms
 
     def jobs_within(self, window_ms: float) -> int:
-        return self.sources * (1 + math.floor((window_ms + self.lead_ms) / self.period_ms))
+        return self.sources * self._rounds(window_ms)
+
+    def arrival_after(self, moment_ms: float) -> float:
+        return self._rounds(moment_ms) * self.period_ms - self.lead_ms
+
+    def _rounds(self, window_ms: float) -> int:
+        return 1 + math.floor((window_ms + self.lead_ms + _ROUNDING_MS) / self.period_ms)
 
 
 class Response(NamedTuple):
@@ -39,29 +47,30 @@ class Response(NamedTuple):
 
 
 def response_time(task: Task, others: Sequence[Task]) -> Response:
-    ahead = [other for other in others if other.rank <= task.rank]
+    equals = [task, *(other for other in others if other.rank == task.rank)]
+    ahead = [other for other in others if other.rank < task.rank]
     behind = [other for other in others if other.rank > task.rank]
-    if task.load + sum(other.load for other in ahead) >= 1:
+    if sum(each.load for each in equals + ahead) >= 1:
         return Response(math.inf)
 
-    worst, rounds, window = Response(0), task.jobs_within(0) // task.sources, 0.0
+    worst, arrival, end = Response(0), 0.0, 0.0
     for _ in range(_GIVE_UP_AFTER_STEPS):
-        counts = [(task, rounds * task.sources), *((t, t.jobs_within(window)) for t in ahead)]
+        counts = [(t, t.jobs_within(arrival)) for t in equals]
+        counts += [(t, t.jobs_within(end)) for t in ahead]
         demand = sum(jobs * t.cost_ms for t, jobs in counts)
         blocking = _blocking(task, behind, demand)
-        if (needed := demand + sum(ms for _, ms in blocking)) > window:
-            window = needed
+        if (needed := demand + sum(ms for _, ms in blocking)) > end:
+            end = needed
             continue
-        arrival = max(0, (rounds - 1) * task.period_ms - task.lead_ms)
-        if window - arrival > worst.total_ms:
+        if end - arrival > worst.total_ms:
             terms = [(f"{n} x {t.cost_ms:.3g} {t.name}", n * t.cost_ms) for t, n in counts]
             terms += [(f"{ms:.3g} blocked by {name}", ms) for name, ms in blocking]
             if arrival:
-                terms.append((f"{arrival:.3g} until its last job comes", -arrival))
-            worst = Response(window - arrival, terms)
-        if window <= rounds * task.period_ms - task.lead_ms:
+                terms.append((f"{arrival:.3g} until this job comes", -arrival))
+            worst = Response(end - arrival, terms)
+        arrival = min(t.arrival_after(arrival) for t in equals)
+        if arrival >= end:
             return worst
-        rounds += 1
     return Response(math.inf)
 
 

@@ -2,28 +2,16 @@
 
 import mmap
 import os
-import secrets
 import weakref
 from collections.abc import Mapping
-from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
 
 from schedd.protocol import segments
-from schedd.protocol.messages import Place
+from schedd.protocol.segments import Segment
 from schedd.protocol.shm_encoding import Handle, Position
-from schedd.tensors import Array, TensorSpec, pack
-
-
-class Segment:
-    def __init__(self, prefix: str, size: int) -> None:
-        self.name = secrets.token_hex(8)
-        self.path = prefix + self.name
-        # Made this way, it is removed even if this process is killed.
-        memory = SharedMemory(Path(self.path).name, create=True, size=max(size, 1))
-        memory.close()
-        self.remove = weakref.finalize(self, memory.unlink)
+from schedd.tensors import Array, TensorSpec
 
 
 class SharedTensors:
@@ -54,7 +42,7 @@ class SharedTensors:
         ):
             return None
         segment, start = self._mapped[owner]
-        return _handle(array, segment, array.ctypes.data - start)
+        return Handle.of(array, segment.name, array.ctypes.data - start)
 
     def take_scratch(self) -> Segment:
         return self._spare.pop() if self._spare else Segment(self._prefix, 0)
@@ -69,10 +57,8 @@ class SharedTensors:
         """A handle for each input, copying those not yet shared, and the outputs' place."""
         handles = {name: handle for name, a in inputs.items() if (handle := self.handle_of(a))}
         private = {name: array for name, array in inputs.items() if name not in handles}
-        offsets, end = pack(map(TensorSpec.of, private.values()))
-        for (name, array), offset in zip(private.items(), offsets, strict=True):
-            segments.write(np.asarray(array, order="C"), Place(scratch.path, offset))
-            handles[name] = _handle(array, scratch, offset)
+        places, end = scratch.write(private)
+        handles |= {n: Handle.of(private[n], scratch.name, p.offset) for n, p in places.items()}
         return handles, Position(segment=scratch.name, offset=end)
 
     def close(self) -> None:
@@ -80,8 +66,3 @@ class SharedTensors:
             segment.remove()
         self._spare.clear()
         self._mapped.clear()
-
-
-def _handle(array: Array, segment: Segment, offset: int) -> Handle:
-    spec = TensorSpec.of(array)
-    return Handle(spec.dtype, spec.shape, segment=segment.name, offset=offset)

@@ -111,7 +111,7 @@ class PartitionConfig(Section):
 
 class AdmissionConfig(Section):
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    overhead_ms: Annotated[float, Field(ge=0, le=1e9)] = 2.0
+    overhead_ms: Annotated[float, Field(ge=0, le=1e9)] = 3.0
     profile_dir: File | None = None
 
 

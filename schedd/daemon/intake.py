@@ -17,7 +17,7 @@ from schedd.daemon.offload import Offload
 from schedd.daemon.recent import RecentJobs
 from schedd.policies.base import Ticket
 from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding
-from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, boot_id
+from schedd.protocol.messages import BadInput, Failure, Reason, Request, boot_id
 from schedd.protocol.topics import JobId
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.holds import Holds
@@ -132,16 +132,15 @@ class Intake:
                 log.exception("a payload could not be decoded")
             exchange.refuse(Reason.BAD_INPUT, str(error))
             return
-        ticket = _ticket(exchange.arrived_ns, request.options, workload.terms.traits.deadline_ns)
+        # A request can shorten its deadline, and start it at the send if it shares our clock.
+        options, arrived_ns = request.options, exchange.arrived_ns
+        start_ns, transit_ms = arrived_ns, None
+        if options.sent_ns is not None and options.boot_id == boot_id():
+            start_ns = min(options.sent_ns, arrived_ns)
+            transit_ms = round((arrived_ns - start_ns) / 1e6, 3)
+        limits_ms = filter(None, (workload.terms.config.deadline_ms, options.deadline_ms))
+        ticket = Ticket(arrived_ns, arrived_ns, start_ns + 1e6 * min(limits_ms, default=math.inf))
         exchange.has_deadline = ticket.has_deadline
         exchange.shared_outputs = request.shared_outputs
-        self._dispatcher.submit(workload, Job(exchange.id, ticket, request, exchange.respond))
-
-
-def _ticket(arrived_ns: int, options: Options, configured_ns: int | None) -> Ticket:
-    """A request can shorten its deadline, and start it at the send if it shares our clock."""
-    allowed_ns = min(configured_ns or math.inf, (options.deadline_ms or math.inf) * 1e6)
-    start_ns = arrived_ns
-    if options.sent_ns is not None and options.boot_id == boot_id():
-        start_ns = min(options.sent_ns, arrived_ns)
-    return Ticket(arrived_ns, arrived_ns, start_ns + allowed_ns)
+        job = Job(exchange.id, ticket, request, exchange.respond, transit_ms)
+        self._dispatcher.submit(workload, job)

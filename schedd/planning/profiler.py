@@ -2,17 +2,21 @@
 
 import asyncio
 import itertools
+import os
 import statistics
 from collections.abc import Sequence
 
 from schedd.budgets.profile import Times
 from schedd.errors import ScheddError
 from schedd.policies.base import Ticket
-from schedd.protocol.messages import Failure, Options, Request, Timing
+from schedd.protocol import segments
+from schedd.protocol.messages import Failure, Options, Place, Request, Timing
+from schedd.protocol.segments import Segment
 from schedd.protocol.topics import JobId
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.job import Job, Outcome
 from schedd.scheduling.workload import Workload
+from schedd.tensors import sample
 
 _IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
 _RUNS = 40
@@ -23,6 +27,11 @@ class Profiler:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._numbers = itertools.count()
+        self._staged: dict[Workload, tuple[Segment, dict[str, Place]]] = {}
+
+    def close(self) -> None:
+        for segment, _ in self._staged.values():
+            segment.remove()
 
     async def back_to_back(self, workload: Workload) -> Times:
         await self._run(workload)
@@ -59,13 +68,24 @@ class Profiler:
         return Times(statistics.median(times), times[(len(times) - 1) * 9 // 10])
 
     async def _run(self, workload: Workload) -> Timing:
-        """On whatever inputs the worker has from its last run."""
+        """Through shared memory, since reading from there is part of a job's time."""
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         now = self._dispatcher.clock.now_ns()
         job_id = JobId(workload.name, "+profiler", str(next(self._numbers)))  # no topic has a "+"
-        job = Job(job_id, Ticket(now, now), Request(Options()), done.set_result)
+        job = Job(
+            job_id,
+            Ticket(now, now),
+            Request(Options(), {}, self._inputs(workload)),
+            done.set_result,
+        )
         self._dispatcher.submit(workload, job)
         outcome = await asyncio.shield(done)
         if isinstance(outcome, Failure):
             raise ScheddError(f"workloads.{workload.name}: a trial run failed: {outcome.detail}")
         return outcome.timing
+
+    def _inputs(self, workload: Workload) -> dict[str, Place]:
+        if workload not in self._staged:
+            segment = Segment(segments.prefix("profiler", str(os.getpid())), 0)
+            self._staged[workload] = segment, segment.write(sample(workload.inputs, 1))[0]
+        return self._staged[workload][1]

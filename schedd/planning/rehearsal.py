@@ -1,6 +1,7 @@
 """Admission on the device: loads each model where it would run, times it there, and decides."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -55,6 +56,10 @@ class Rehearsal:
         self._measured: dict[str, list[Profile]] = {}
 
     async def run(self) -> Rehearsed:
+        with contextlib.closing(self._profiler):
+            return await self._settle()
+
+    async def _settle(self) -> Rehearsed:
         config = self._config
         self._keys = await asyncio.to_thread(model_keys, config)
         refused = await asyncio.to_thread(unfit, config, self._supply)

@@ -41,11 +41,12 @@ class Request(NamedTuple):
     shared_outputs: Place | None = None
 
 
-class Timing(msgspec.Struct, frozen=True):
+class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
     queue_ms: float
     run_ms: float
     paused_ms: float
     total_ms: float
+    transit_ms: float | None = None  # from the send to the arrival, if the client gave its time
 
 
 class Success(NamedTuple):

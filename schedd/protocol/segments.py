@@ -6,11 +6,17 @@ would otherwise kill the reader with SIGBUS.
 
 import contextlib
 import os
+import secrets
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+
+import numpy as np
 
 from schedd.protocol.messages import Place
-from schedd.tensors import Array
+from schedd.tensors import Array, TensorSpec, pack
 
 FOLDER = "/dev/shm"
 
@@ -18,6 +24,21 @@ FOLDER = "/dev/shm"
 def prefix(node: str, client: str) -> str:
     """How the path of each of a client's segments starts. No name holds a dot."""
     return f"{FOLDER}/schedd.{node}.{client}."
+
+
+class Segment:
+    """A new one, of this process's own."""
+
+    def __init__(self, prefix: str, size: int) -> None:
+        self.name = secrets.token_hex(8)
+        self.path = prefix + self.name
+        # Made this way, it is removed even if this process is killed.
+        memory = SharedMemory(Path(self.path).name, create=True, size=max(size, 1))
+        memory.close()
+        self.remove = weakref.finalize(self, memory.unlink)
+
+    def write(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Place], int]:
+        return write_all(arrays, Place(self.path, 0))
 
 
 @contextlib.contextmanager
@@ -43,8 +64,12 @@ def read_into(array: Array, place: Place) -> None:
             raise OSError(0, "it ends before the tensor does", place.path)
 
 
-def write(array: Array, place: Place) -> None:
-    """Grows the segment if the array ends beyond it."""
-    with _opened(place.path, os.O_WRONLY) as (descriptor, _):
-        if os.pwrite(descriptor, array.data, place.offset) != array.nbytes:
-            raise OSError(0, "shared memory is full", place.path)
+def write_all(arrays: Mapping[str, Array], start: Place) -> tuple[dict[str, Place], int]:
+    """Where each array went, and where the last one ends. The segment grows to hold them."""
+    offsets, end = pack(map(TensorSpec.of, arrays.values()), start.offset)
+    if arrays:
+        with _opened(start.path, os.O_WRONLY) as (descriptor, _):
+            for array, offset in zip(arrays.values(), offsets, strict=True):
+                if os.pwrite(descriptor, np.asarray(array, order="C").data, offset) != array.nbytes:
+                    raise OSError(0, "shared memory is full", start.path)
+    return {name: Place(start.path, at) for name, at in zip(arrays, offsets, strict=True)}, end

@@ -18,7 +18,7 @@ from schedd.protocol.messages import (
     check_specs,
     parse_json,
 )
-from schedd.tensors import Specs, TensorSpec, pack
+from schedd.tensors import Array, Specs, TensorSpec
 
 
 class Position(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -29,6 +29,11 @@ class Position(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 class Handle(Position):
     dtype: str
     shape: tuple[int, ...]
+
+    @staticmethod
+    def of(array: Array, segment: str, offset: int) -> "Handle":
+        spec = TensorSpec.of(array)
+        return Handle(spec.dtype, spec.shape, segment=segment, offset=offset)
 
     @property
     def spec(self) -> TensorSpec:
@@ -75,13 +80,9 @@ def decode_request(payload: bytes, expected: Specs, node: str, client: str) -> R
 
 def encode_reply(success: Success, start: Place) -> bytes:
     """Writes the outputs to the client's segment, and says where each went."""
-    specs = [TensorSpec.of(array) for array in success.outputs.values()]
-    offsets, _ = pack(specs, start.offset)
+    places, _ = segments.write_all(success.outputs, start)
     segment = start.path.rpartition(".")[2]
-    handles = {}
-    for (name, array), spec, offset in zip(success.outputs.items(), specs, offsets, strict=True):
-        segments.write(array, Place(start.path, offset))
-        handles[name] = Handle(spec.dtype, spec.shape, segment=segment, offset=offset)
+    handles = {n: Handle.of(success.outputs[n], segment, p.offset) for n, p in places.items()}
     return msgspec.json.encode(_Reply(handles, success.timing))
 
 

@@ -19,6 +19,7 @@ class Job:
     ticket: Ticket
     request: Request
     respond: Callable[[Outcome], None] | None  # None once answered
+    transit_ms: float | None = None
     expiry: Alarm | None = None
     started_ns: int | None = None
     running_since_ns: int | None = None  # None while it waits or is paused
@@ -53,4 +54,7 @@ class Job:
     def timing(self, now_ns: int) -> Timing:
         run, paused = self.run_ns(now_ns), self.paused_ns(now_ns)
         total = now_ns - self.ticket.arrived_ns
-        return Timing(*(round(ns / 1e6, 3) for ns in (total - run - paused, run, paused, total)))
+        queue_ms, run_ms, paused_ms, total_ms = (
+            round(ns / 1e6, 3) for ns in (total - run - paused, run, paused, total)
+        )
+        return Timing(queue_ms, run_ms, paused_ms, total_ms, self.transit_ms)

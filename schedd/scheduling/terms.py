@@ -57,7 +57,9 @@ def terms_of(admission: Admission) -> dict[str, Terms]:
         )
         solo_ms = demand.times(contended=False).typical_ms
         response = ledger.response(demand)
-        slack_ms = (workload.deadline_ms or 0) - (response.total_ms if response else solo_ms)
+        # A job that looks early because the one before it was held up has used no overhead.
+        needs_ms = response.total_ms - ledger.overhead_ms if response else solo_ms
+        slack_ms = (workload.deadline_ms or 0) - needs_ms
         # A pool alone is worth gates only if this workload could drain it.
         drains = any(demand.job_bytes / (solo_ms * 1e6) > each.gbps for each in allowances)
         terms[name] = Terms(

@@ -51,6 +51,7 @@ def send_streams(
     """All start at once, and each job is sent on time whether or not the last was answered."""
     tasks: list[list[asyncio.Task[Answer]]] = [[] for _ in streams]
     clients = [Client(daemon.url, node=daemon.node, name=stream.client) for stream in streams]
+    streams = [_in_place(*pair) for pair in zip(streams, clients, strict=True)]
     schedule = sorted(
         (number / stream.rate_hz, index, number)
         for index, stream in enumerate(streams)
@@ -79,6 +80,22 @@ def send_streams(
             return [await asyncio.gather(*of_stream) for of_stream in tasks]
 
     return uvloop.run(run())
+
+
+def _in_place(stream: Stream, client: Client) -> Stream:
+    """A camera writes its frames straight to shared memory, so no copy is part of their latency."""
+    if stream.encoding != "shm":
+        return stream
+    different = {id(job): job for job in stream.jobs}
+    shared = {key: _share(client, job) for key, job in different.items()}
+    return stream._replace(jobs=[shared[id(job)] for job in stream.jobs])
+
+
+def _share(client: Client, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    shared = {name: client.shared_array(a.shape, a.dtype) for name, a in inputs.items()}
+    for name, array in inputs.items():
+        shared[name][...] = array
+    return shared
 
 
 async def _send(client: Client, stream: Stream, number: int, due: float) -> Answer:
@@ -134,9 +151,7 @@ def _keep_busy(
 
     async def repeat(client: Client, seed: int) -> None:
         specs = (await client.wait_ready()).workloads[workload].inputs
-        inputs = {name: client.shared_array(s.shape, s.dtype) for name, s in specs.items()}
-        for name, values in sample(specs, seed).items():
-            inputs[name][...] = values
+        inputs = _share(client, sample(specs, seed))
         if seed == 0:
             pipe.send("running")
         while not pipe.poll():

@@ -35,13 +35,15 @@ def test_no_needless_refusals(record):
     refused = admitted(humanoid(10), record).refused
     assert list(refused) == ["plan"]
     assert "time on device: " in refused["plan"].reason
-    assert refused["plan"].ways_out[0] == "rate_hz = 3.08 and deadline_ms = 325"
+    assert refused["plan"].ways_out[0] == "rate_hz = 3.06 and deadline_ms = 327"
 
 
 def test_response_times_worked_by_hand():
     first, second = task("first", 0, 3, 7.01), task("second", 1, 3, 12.01)
     assert response_time(task("third", 2, 5, 20.01), [first, second]).total_ms == 20
     # With a deadline past the period, the fifth job is the slowest, not the first (114).
+    # Equals go in order of arrival, so the short one's later jobs are no obstacle.
+    assert response_time(task("long", 0, 30, 100), [task("short", 0, 2, 5)]).total_ms == 32
     assert response_time(task("b", 1, 62, 100), [task("a", 0, 26, 70.001)]).total_ms == 118
     assert response_time(task("a", 0, 1, 10, lead_ms=20, sources=2), []).total_ms == 6
     assert response_time(task("b", 1, 6, 10), [task("a", 0, 5, 10)]).total_ms == math.inf
@@ -62,7 +64,7 @@ def test_each_way_out_passes_and_is_nearly_the_best():
         return admitted({"first": job(5, 100), "late": job(12, 20, 20) | changes})
 
     refusal = with_late().refused["late"]
-    assert "late is due in 20 ms, but 1 x 13 late + 4 x 5.67 first + 2 overhead" in refusal.reason
+    assert "late is due in 20 ms, but 1 x 13 late + 4 x 5.67 first + 3.2 overhead" in refusal.reason
     (way,) = refusal.ways_out
     deadline_ms = float(way.removeprefix("deadline_ms = "))
     assert not with_late(deadline_ms=deadline_ms).refused
@@ -75,7 +77,7 @@ def test_each_way_out_passes_and_is_nearly_the_best():
 
 
 def test_placement_finds_room_and_a_pinned_workload_is_told_where():
-    workloads = {"a": job(7, 100), "b": job(1, 10), "c": job(1, 10), "d": job(7, 100)}
+    workloads = {"a": job(7, 100, 15), "b": job(1, 10), "c": job(1, 10), "d": job(7, 100, 15)}
     placement = admitted(workloads, "thor", **THOR_MIG).placement
     assert placement["a"] != placement["d"]
     pinned = {name: {**workload, "partition": "control"} for name, workload in workloads.items()}
@@ -83,7 +85,7 @@ def test_placement_finds_room_and_a_pinned_workload_is_told_where():
 
 
 def test_graphics_stays_on_the_graphics_partition_even_when_it_is_full():
-    workloads = {"busy": job(7, 100, partition="display"), "render": outside(8, 60, graphics=True)}
+    workloads = {"busy": job(7, 100, 15, partition="display"), "render": outside(8, 60, graphics=True)}
     refusal = admitted(workloads, "thor", **THOR_MIG).refused["render"]
     assert not any("partition" in way for way in refusal.ways_out)
     del workloads["busy"]
@@ -170,4 +172,4 @@ def test_plan_shows_bars_and_exits_1_with_a_way_out(tmp_path):
     assert done.returncode == 1
     assert "time      [#######.............] 36.4 of 100.0 %" in done.stdout
     assert "detect: REFUSED\n  time: detect is due in 9 ms, but 2 x 6.62 detect" in done.stdout
-    assert "would pass with deadline_ms = 15.3\n  would pass with sources = 1" in done.stdout
+    assert "would pass with deadline_ms = 16.5" in done.stdout

@@ -72,7 +72,10 @@ def test_no_admitted_set_misses_or_exceeds_a_budget(seed, policy, split):
     for name, demand in admission.admitted.items():
         assert set(world.reasons(name)) == {"ok"}
         if demand.config.critical:
-            assert world.worst_ms(name) <= ledger.response(demand).total_ms + 0.001
+            assert (
+                world.worst_ms(name)
+                <= ledger.response(demand).total_ms - ledger.overhead_ms + 0.001
+            )
     for allowance in {a for w in world.workloads.values() for a in w.terms.allowances}:
         users = [w for w in world.workloads.values() if allowance in w.terms.allowances]
         overdraft = sum(w.terms.job_bytes for w in users)  # each one's last job
