@@ -101,7 +101,7 @@ def main():
     parser.add_argument("setups", nargs="+", choices=SETUPS)
     parser.add_argument("--broker", default="mqtt://127.0.0.1:1883", help='a URL, or "embedded"')
     parser.add_argument("--jobs", type=int, default=3000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--check", action="store_true", help="compare outputs with a direct run")
     options = parser.parse_args()
     jobs = images(options.jobs)

@@ -40,6 +40,7 @@ class _Session(aiomqtt.Client):
 
     packet_limit = _PROTOCOL_LIMIT
     receive: Callable[[MQTTMessage], None]
+    _receiving = _sending = False
 
     def _on_connect(
         self, client: Any, userdata: Any, flags: Any, reason_code: Any, properties: Any = None
@@ -48,13 +49,29 @@ class _Session(aiomqtt.Client):
         super()._on_connect(client, userdata, flags, reason_code, properties)
 
     def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
+        self._receiving = True
         try:
             self.receive(message)
         except Exception:  # raised here, it would drop the connection and other clients' jobs
             log.exception("a message could not be handled")
+        self._receiving = False
+
+    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        if not self._sending:
+            super()._on_socket_register_write(client, userdata, sock)
 
     def send(self, topic: str, payload: bytes, qos: int, retain: bool) -> None:
-        self._client.publish(topic, payload, qos, retain)
+        """Writes at once, so that nothing gets in between. In a callback that would deadlock."""
+        paho = self._client
+        self._sending = at_once = not (self._receiving or paho.want_write())
+        try:
+            paho.publish(topic, payload, qos, retain)
+            if at_once:
+                paho.loop_write()
+        finally:
+            self._sending = False
+        if at_once and paho.want_write() and (sock := paho.socket()):
+            self._on_socket_register_write(paho, None, sock)
 
 
 class Link:

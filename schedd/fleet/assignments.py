@@ -11,6 +11,10 @@ from schedd.partitions.shares import Want
 from schedd.runtimes.base import Source
 from schedd.worker.messages import Load
 
+# Streams that share a hardware queue would wait behind each other's shut gates.
+_HARDWARE_QUEUES = 32
+_MOST_IN_A_PROCESS = 24
+
 
 class Assignment(NamedTuple):
     """One worker process. It says nothing of rates or ranks, so those change without it."""
@@ -61,8 +65,12 @@ def assign(
         environment = cuda_environment(config, home)
         if home.cores:
             environment["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the daemon
+        elif len(names) > _MOST_IN_A_PROCESS:
+            raise ScheddError(
+                f"workloads: {len(names)} would share a GPU process, which has room for "
+                f"{_MOST_IN_A_PROCESS}: use smaller groups, or another split than green"
+            )
         elif len(names) > 1:
-            # Streams that share a hardware queue would wait behind each other's shut gates.
-            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = str(_HARDWARE_QUEUES)
         assignments.append(Assignment(loads, home.cores, green, environment))
     return assignments

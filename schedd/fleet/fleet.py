@@ -25,8 +25,14 @@ class Fleet:
         self._new_crew = functools.partial(Crew, partitions, dispatcher, on_change)
         self._crews: list[Crew] = []
 
-    async def ensure(self, assignments: Sequence[Assignment]) -> dict[str, Workload]:
-        """Models load side by side, but warm one at a time, since that times their kernels."""
+    async def ensure(
+        self, assignments: Sequence[Assignment], serving: Collection[Workload] = ()
+    ) -> dict[str, Workload]:
+        """Other crews are stopped first, for their memory, unless they are serving.
+
+        Models load side by side, but warm one at a time, since that times their kernels.
+        """
+        await self.keep_only([*serving, *self._workloads_of(assignments).values()])
         known = [crew.assignment for crew in self._crews]
         new = [self._new_crew(assignment) for assignment in assignments if assignment not in known]
         self._crews += new
@@ -38,6 +44,9 @@ class Fleet:
             raise ScheddError("\n".join(map(str, errors.exceptions))) from None
         for crew in new:
             await crew.warm()
+        return self._workloads_of(assignments)
+
+    def _workloads_of(self, assignments: Sequence[Assignment]) -> dict[str, Workload]:
         wanted = (crew for crew in self._crews if crew.assignment in assignments)
         return {name: workload for crew in wanted for name, workload in crew.workloads.items()}
 

@@ -82,8 +82,6 @@ class Rehearsal:
             if admission.placement == placement or admission.blocked:
                 admitted = {name: models[name] for name in admission.admitted if name in models}
                 return Rehearsed(admission, admitted)
-            stays = [w for n, w in models.items() if admission.placement.get(n) == w.partition.name]
-            await self._fleet.keep_only([*self._serving, *stays])
             placement = admission.placement
         raise ScheddError("workloads: no placement settles: give each one a partition")
 
@@ -95,7 +93,8 @@ class Rehearsal:
             aggressors = partitions  # they cannot join the one green process later
         models = {n: (config.workloads[n], p) for n, p in placement.items() if n in self._keys}
         models |= {_aggressor_on(partition): (_AGGRESSOR, partition) for partition in aggressors}
-        return await self._fleet.ensure(assign(config, partitions, models, self._keys))
+        assignments = assign(config, partitions, models, self._keys)
+        return await self._fleet.ensure(assignments, self._serving)
 
     async def _profile(self, workload: Workload, placement: Mapping[str, str]) -> Profile:
         name, partition, profile = workload.name, workload.partition.name, workload.profile

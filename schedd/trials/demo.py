@@ -134,7 +134,7 @@ def _download() -> dict[str, str]:
             for name in (CRITICAL_WEIGHTS, BACKGROUND_WEIGHTS)
             for file in ("config.json", "model.safetensors")
         }
-    except OSError:
+    except Exception:  # each release of the Hub's client has its own errors for being offline
         return {}
 
 

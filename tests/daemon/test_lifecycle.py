@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -156,3 +158,32 @@ async def test_the_embedded_broker_is_replaced_and_leaves_with_the_daemon():
             assert grant.hold_ms == 10
         children = children_of(daemon.process.pid)
     await until(lambda: not any(map(alive, children)))
+
+
+async def test_a_broker_with_tls_and_passwords(tmp_path):
+    cert, key, passwords = (tmp_path / name for name in ("cert.pem", "key.pem", "passwords"))
+    subject = ["-subj", "/CN=broker", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make_cert = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+    subprocess.run([*make_cert, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    subprocess.run(["mosquitto_passwd", "-c", "-b", passwords, "robot", "hunter2"], check=True)
+    (tmp_path / "secret").write_text("hunter2\r\n")
+    lines = [f"certfile {cert}", f"keyfile {key}", f"password_file {passwords}"]
+    with Mosquitto("\n".join([*lines, "allow_anonymous false\n"])) as broker:
+        url = broker.url.replace("mqtt:", "mqtts:")
+        files = {"ca_file": str(cert), "password_file": str(tmp_path / "secret")}
+        settings = settings_for(None, {"holder": external(10)})
+        with trial_daemon(
+            settings | {"broker": {"url": url, "username": "robot", **files}}
+        ) as daemon:
+            good = {"password": "hunter2", "tls": ssl.create_default_context(cafile=cert)}
+            async with connect(daemon, username="robot", **good) as client, client.hold("holder"):
+                assert "hunter2" not in daemon.log
+            for wrong, cause in (
+                ({"password": "x"}, "Not authorized"),
+                ({"tls": None}, "CERTIFICATE"),
+            ):
+                async with Client(
+                    url, node=daemon.node, username="robot", **good | wrong
+                ) as client:
+                    with pytest.raises(Unavailable, match=cause):
+                        await client.wait_ready(2)

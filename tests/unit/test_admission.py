@@ -85,7 +85,10 @@ def test_placement_finds_room_and_a_pinned_workload_is_told_where():
 
 
 def test_graphics_stays_on_the_graphics_partition_even_when_it_is_full():
-    workloads = {"busy": job(7, 100, 15, partition="display"), "render": outside(8, 60, graphics=True)}
+    workloads = {
+        "busy": job(7, 100, 15, partition="display"),
+        "render": outside(8, 60, graphics=True),
+    }
     refusal = admitted(workloads, "thor", **THOR_MIG).refused["render"]
     assert not any("partition" in way for way in refusal.ways_out)
     del workloads["busy"]

@@ -12,7 +12,7 @@ from schedd.worker.cuda.driver import CudaError, call, cu
 _NEEDS_DRIVER = 13000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     handle: Any
     device_name: str

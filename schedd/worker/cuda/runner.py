@@ -30,6 +30,7 @@ HOST_SPACING_MS = 0.08  # closer, since two pieces are in flight when the gate s
 _COPY_BYTES = 1 << 20  # a large copy gets pause points too
 _WARM_UP_RUNS = 3
 _REPLAY_TOLERANCE = 1e-2  # libraries may pick other half-precision kernels in a capture
+_prove_once = functools.cache(prove_gates)
 
 
 class CudaRunner:
@@ -38,7 +39,7 @@ class CudaRunner:
         self._alone = len(setup.channels) == 1
         self._context = open_context(setup.green, load.partition)
         if not load.without_gates:
-            prove_gates(self._context)
+            _prove_once(self._context)
         self._stream = self._context.new_stream(urgent=not load.gives_way)
         self.target = Target(int(self._stream), threads=1)
         # Large GPUs have two halves of L2, and each keeps its own copy of what its SMs read.
