@@ -126,6 +126,10 @@ class Config(Section):
     partitions: dict[Name, PartitionConfig] = {}
     workloads: dict[Name, WorkloadConfig] = {}
 
+    def check_has_workloads(self) -> None:
+        if not self.workloads:
+            raise ScheddError("workloads: there are none: add a [workloads.NAME] table")
+
     def check_reloadable(self, new: "Config") -> None:
         def fixed(config: "Config") -> dict[str, object]:
             layout = {

@@ -11,8 +11,17 @@ from amqtt.broker import Broker
 from schedd.processes import tie_to_parent
 
 
+class _Payload(bytes):
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes>"
+
+
 class _Broker(Broker):  # type: ignore[misc]
-    """amqtt 0.12, less two of its faults."""
+    """amqtt 0.12, less three of its faults."""
+
+    async def _broadcast_message(self, session: Any, topic: Any, data: Any, *rest: Any) -> None:
+        # It would spell every payload out for a debug line, logged or not.
+        await super()._broadcast_message(session, topic, _Payload(data or b""), *rest)
 
     async def _publish_retained_messages_for_subscription(self, wanted: Any, session: Any) -> None:
         # It would give each new client the retained messages of everyone's subscriptions.

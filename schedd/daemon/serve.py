@@ -38,6 +38,7 @@ _REVIEW_S = 1
 
 
 def serve(config: Config, read_again: Callable[[], Config]) -> None:
+    config.check_has_workloads()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     sys.setswitchinterval(50e-6)  # the loop waits this long for a thread that serves a scrape
 
@@ -106,6 +107,7 @@ class Daemon:
             try:
                 config = await asyncio.to_thread(self._read_again)
                 self._config.check_reloadable(config)
+                config.check_has_workloads()
                 await self._deploy(config)
                 self._reload = Reload(number, None)
                 log.info("the new config is in force")
@@ -117,8 +119,6 @@ class Daemon:
 
     async def _deploy(self, config: Config) -> None:
         """Changes nothing that serves until the whole config is warm and admitted."""
-        if not config.workloads:
-            raise ScheddError("workloads: there are none to serve: add a [workloads.NAME] table")
         rehearsal = Rehearsal(config, self._supply, self._dispatcher, self._fleet, self._serving)
         rehearsed = await rehearsal.run()
         if rehearsed.admission.blocked:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def plan(config: Config, record: DeviceRecord | None) -> Admission:
+    config.check_has_workloads()
     if record:
         return admit_on_paper(config, survey_record(config, record))
     partitions, index = find_partitions(config), config.device.gpu_index

@@ -1,6 +1,7 @@
 """Requests and outcomes, whatever their encoding."""
 
 import functools
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
@@ -91,7 +92,10 @@ def parse_json(payload: bytes | msgspec.Raw, form: type[Payload], expected: str)
     try:
         return msgspec.json.decode(bytes(payload).decode("utf-8-sig"), type=form)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise BadInput(f"expected {expected}; got {len(payload)} bytes: {error}") from None
+        problem = f"expected {expected}; got {len(payload)} bytes: {error}"
+        if position := re.search(r"\(byte ([0-9]+)\)$", problem):
+            problem += f", at {bytes(payload)[int(position[1]) :][:16]!r}"
+        raise BadInput(problem) from None
 
 
 def check_names(given: Mapping[str, object], expected: Specs) -> None:

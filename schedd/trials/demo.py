@@ -96,7 +96,7 @@ class Demo:
                     asyncio.get_running_loop().call_later(0.001, progress.refresh)
 
             with load as throughput:
-                stream = Stream("camera", jobs, pace.rate_hz, deadline_ms=pace.deadline_ms)
+                stream = Stream("camera", jobs, pace.rate_hz, "camera", "shm", pace.deadline_ms)
                 (answers,) = send_streams(daemon, [stream], advance)
         latencies = [answer.latency_ms for answer in answers]
         return Row(label, latencies, throughput.jobs_per_s * self._batch if throughput else None)

@@ -20,6 +20,7 @@ from tests.support import (
     failed_start,
     model,
     random,
+    samples,
     serving,
     until,
 )
@@ -34,8 +35,12 @@ def heavy_expected(x, **args):
 
 
 @pytest.fixture(scope="class")
-def daemon(mosquitto, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="class")
+def daemon(mosquitto, folder):
     text = {name: {"dtype": "int64", "shape": [2, 16]} for name in ("input_ids", "attention_mask")}
     workloads = {
         "holder": external(5000, 1e5),
@@ -50,7 +55,6 @@ def daemon(mosquitto, tmp_path_factory):
         "bert": {"model": f"hf:{save_tiny_bert(folder)}", "inputs": text},
     }
     with serving(mosquitto, workloads, device=GPU) as daemon:
-        daemon.__dict__["folder"] = folder
         yield daemon
 
 
@@ -72,6 +76,7 @@ class TestDefaultPath:
         assert found["heavy"].pause_points > 100
         assert "cannot be captured" in found["branchy"].note
         assert "paused by gates" in daemon.log
+        assert any(sample.name.startswith("schedd_gpu_") for sample in samples(daemon))
 
     @pytest.mark.parametrize("encoding", ["json", "tensors", "shm"])
     async def test_replay_matches_a_direct_run_on_new_inputs(self, daemon, encoding):
@@ -81,14 +86,14 @@ class TestDefaultPath:
                 result = await client.infer("vision", image=image, encoding=encoding)
                 assert_same(result, models.run_directly(models.vision(), "cuda", image=image))
 
-    async def test_exported_and_hub_models_match(self, daemon):
+    async def test_exported_and_hub_models_match(self, daemon, folder):
         import torch
         import transformers
 
         pair = {"left": random((2, 4)), "right": random((2, 3), 1)}
         ids = np.random.default_rng(0).integers(0, 50, (2, 16))
         mask = (np.arange(16) < np.array([[16], [9]])).astype(np.int64)
-        bert = transformers.AutoModel.from_pretrained(daemon.folder / "bert")
+        bert = transformers.AutoModel.from_pretrained(folder / "bert")
         direct = bert(input_ids=torch.tensor(ids), attention_mask=torch.tensor(mask))
         async with connect(daemon) as client:
             expected = models.run_directly(models.pair(), **pair)

@@ -101,6 +101,12 @@ def test_a_users_policy_is_found_through_its_entry_point(tmp_path, monkeypatch):
     del sys.modules["mine"]
 
 
+@pytest.mark.parametrize("command", ["plan", "serve"])
+def test_an_empty_file_is_not_a_config_that_passes(tmp_path, command):
+    (tmp_path / "empty.toml").touch()
+    assert "workloads: there are none" in schedd(command, tmp_path / "empty.toml").stderr
+
+
 def test_the_command_line_shows_no_traceback(tmp_path):
     done = schedd("serve", tmp_path / "missing.toml")
     assert done.returncode == 1

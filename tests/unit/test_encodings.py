@@ -75,6 +75,11 @@ def test_json_that_does_not_fit_is_named(value, dtype, got):
     assert str(error.value) == f"input 'x': expected {dtype}[2], got {got}"
 
 
+def test_pythons_bare_nan_is_pointed_at():
+    with pytest.raises(BadInput, match=r"invalid character \(byte 21\), at b'NaN"):
+        decode([1, float("nan")], "float32")
+
+
 def test_json_as_people_write_it():
     payload = '\ufeff{\r\n  "inputs": {"x": [1.0, 2e0]}\r\n}\r\n'.encode()
     request = json_encoding.decode_request(payload, {"x": TensorSpec("int32", (2,))})
