@@ -33,7 +33,7 @@ class Clock:
     def now_ns(self):
         return self.now
 
-    def alarm(self, at_ns, callback):
+    def alarm(self, at_ns, callback, exact=False):
         event = Event(callback)
         heapq.heappush(self._events, (max(math.ceil(at_ns), self.now), next(self._order), event))
         return event

@@ -37,8 +37,8 @@ class Demand:
         """Background work reserves nothing."""
         return self.config.sources * (self.config.rate_hz or 0) * self.config.critical
 
-    def times(self, *, contended: bool) -> Times:
-        period_ms = self.config.period_ms if self.config.critical else 0
+    def times(self, *, contended: bool, idle: bool = True) -> Times:
+        period_ms = self.config.period_ms if self.config.critical and idle else 0
         times = self.profile.at_pace(period_ms, contended=contended)
         return Times(times.typical_ms, max(times.high_ms, self.observed_ms))
 

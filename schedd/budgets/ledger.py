@@ -109,10 +109,10 @@ class Ledger:
             or not is_fenced(demand.config, demand.capacity.partition)
         ]
 
-    def _run_ms(self, demand: Demand) -> float:
+    def _run_ms(self, demand: Demand, *, idle: bool = False) -> float:
         neighbours = self._supply.neighbours(demand.partition)
         contended = any(other.partition in neighbours for other in self.demands)
-        return demand.times(contended=contended).high_ms
+        return demand.times(contended=contended, idle=idle).high_ms
 
     def _task(self, demand: Demand, partition: str | None = None) -> Task:
         config, cost_ms = demand.config, self._run_ms(demand)
@@ -127,7 +127,10 @@ class Ledger:
         if not config.critical:
             return task
         return task._replace(
-            period_ms=config.period_ms, lead_ms=config.lead_ms, sources=config.sources
+            cold_ms=self._run_ms(demand, idle=True) - self._run_ms(demand),
+            period_ms=config.period_ms,
+            lead_ms=config.lead_ms,
+            sources=config.sources,
         )
 
 

@@ -26,6 +26,7 @@ class Task(NamedTuple):
     period_ms: float = math.inf
     lead_ms: float = 0
     sources: int = 1
+    cold_ms: float = 0  # what a job costs extra after idling
 
     @property
     def load(self) -> float:
@@ -57,13 +58,16 @@ def response_time(task: Task, others: Sequence[Task]) -> Response:
     for _ in range(_GIVE_UP_AFTER_STEPS):
         counts = [(t, t.jobs_within(arrival)) for t in equals]
         counts += [(t, t.jobs_within(end)) for t in ahead]
-        demand = sum(jobs * t.cost_ms for t, jobs in counts)
+        # In a busy time only each source's first job comes after idling.
+        cold_ms = sum(t.sources * t.cold_ms for t, _ in counts)
+        demand = cold_ms + sum(jobs * t.cost_ms for t, jobs in counts)
         blocking = _blocking(task, behind, demand)
         if (needed := demand + sum(ms for _, ms in blocking)) > end:
             end = needed
             continue
         if end - arrival > worst.total_ms:
             terms = [(f"{n} x {t.cost_ms:.3g} {t.name}", n * t.cost_ms) for t, n in counts]
+            terms += [(f"{cold_ms:.3g} after idling", cold_ms)] if cold_ms else []
             terms += [(f"{ms:.3g} blocked by {name}", ms) for name, ms in blocking]
             if arrival:
                 terms.append((f"{arrival:.3g} until this job comes", -arrival))

@@ -54,7 +54,8 @@ def _execution(workload: Workload) -> Execution | None:
     how = workload.execution
     if how is None or workload.terms.gated:
         return how
-    return replace(how, pausing="none", pause_points=None, blocking_ms=None)
+    note = how.note if how.launch == "eager" and how.sms else None  # others are about pausing
+    return replace(how, pausing="none", pause_points=None, blocking_ms=None, note=note)
 
 
 def _partition(capacity: Capacity, policy: str) -> PartitionStatus:

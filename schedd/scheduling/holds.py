@@ -21,7 +21,8 @@ class Holds:
         clock, hold_ms = self._dispatcher.clock, self._workload.terms.config.run_ms
         assert hold_ms is not None
         now = clock.now_ns()
-        self._cut_off = clock.alarm(now + hold_ms * 1e6, lambda: self._overrun(job))
+        # Admission charges a hold its declared time and no more.
+        self._cut_off = clock.alarm(now + hold_ms * 1e6, lambda: self._overrun(job), exact=True)
         job.answer(Grant(hold_ms, job.timing(now)))
 
     def set_paused(self, paused: bool) -> None:

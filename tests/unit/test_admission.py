@@ -49,6 +49,11 @@ def test_response_times_worked_by_hand():
     assert response_time(task("b", 1, 6, 10), [task("a", 0, 5, 10)]).total_ms == math.inf
 
 
+def test_idling_is_charged_once_a_source_in_a_busy_time():
+    quick = task("quick", 0, 1, 10, sources=2, cold_ms=0.5)
+    assert response_time(task("slow", 1, 40, 100, cold_ms=3), [quick]).total_ms == 40 + 3 + 12 + 1
+
+
 def test_blocking_is_a_stretch_a_whole_run_or_the_drivers_slices():
     def blocked(**rest):
         ours = task("ours", 0, 3, 100, gpu_process="p")
