@@ -17,6 +17,7 @@ from schedd.addresses import Address
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # a client raises Unavailable, and need not print too
+_PAHO_LOG = logging.Logger("paho", logging.CRITICAL)  # what it would say, `Link` says better
 KEEPALIVE_S = 5
 _PROTOCOL_LIMIT = 268_435_455
 _PACKET_OVERHEAD = 9  # fixed header, topic length and packet id
@@ -163,7 +164,9 @@ class Link:
                 subscribed |= missing
             self._session = session
             self._on_change()
-            await anext(session.messages)  # yields nothing, and raises when the connection ends
+            with contextlib.suppress(aiomqtt.MqttError):
+                await anext(session.messages)  # yields nothing, and raises at the end
+            raise aiomqtt.MqttError("the connection was lost")
 
     def _new_session(
         self, protocol: aiomqtt.ProtocolVersion, will: aiomqtt.Will | None
@@ -178,6 +181,7 @@ class Link:
             tls_context=(broker.tls or ssl.create_default_context())
             if broker.address.tls
             else None,
+            logger=_PAHO_LOG,
             protocol=protocol,
             will=will,
             keepalive=KEEPALIVE_S,

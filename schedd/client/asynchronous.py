@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from schedd.addresses import DEFAULT_BROKER, broker_address, check_name, default_node
-from schedd.client.results import JobError, JobRefused, Result
+from schedd.client.results import JobError, JobRefused, Result, Unavailable
 from schedd.client.session import Session
 from schedd.client.shared import SharedTensors
 from schedd.mqtt import Broker
@@ -25,6 +25,7 @@ from schedd.protocol.topics import JobId
 from schedd.tensors import DTYPES, Array, TensorSpec
 
 Encoding: TypeAlias = Literal["tensors", "shm", "json"]
+_FIRST_CONTACT_S = 1
 
 
 class Client:
@@ -59,6 +60,10 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self._session.start()
+        # Or connecting would eat the first job's deadline. A call says so if no one is there.
+        with contextlib.suppress(Unavailable):
+            async with self._session.within(_FIRST_CONTACT_S):
+                await self._session.until(lambda _: True)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -105,10 +110,7 @@ class Client:
             reply = await self._session.request(
                 job, encoding, codec.encode_request(arrays, options)
             )
-            if encoding == "tensors":
-                return Result(tensors_encoding.decode_reply(reply))
-            status = await self._session.until(lambda status: workload in status.workloads)
-            return Result(json_encoding.decode_reply(reply, status.workloads[workload].outputs))
+            return Result(codec.decode_reply(reply))
 
     @contextlib.asynccontextmanager
     async def hold(

@@ -57,10 +57,11 @@ class Session:
             raise Unavailable(f"nothing came in {timeout_s:g} s: {self._situation()}") from None
 
     @contextlib.asynccontextmanager
-    async def turn(self, timeout_s: float) -> AsyncIterator[Status]:
+    async def turn(self, timeout_s: float) -> AsyncIterator[None]:
         """Waits for room in the window and for a daemon that answers."""
         async with self.within(timeout_s), self._window:
-            yield await self.until(lambda status: status.state not in ("starting", "offline"))
+            await self.until(lambda status: status.state not in ("starting", "offline"))
+            yield
 
     def send(self, job: JobId, encoding: str, payload: bytes) -> None:
         try:

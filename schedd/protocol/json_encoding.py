@@ -27,6 +27,7 @@ class _Request(Options, forbid_unknown_fields=True):
 
 class _Reply(msgspec.Struct, tag_field="status", tag="ok"):
     outputs: dict[str, Any]
+    dtypes: dict[str, str]  # the status may already describe a newer model
     timing: Timing
 
 
@@ -43,12 +44,13 @@ def decode_request(payload: bytes, expected: Specs) -> Request:
 
 
 def encode_reply(success: Success) -> bytes:
-    return msgspec.json.encode(_Reply(_to_lists(success.outputs), success.timing))
+    dtypes = {name: TensorSpec.of(array).dtype for name, array in success.outputs.items()}
+    return msgspec.json.encode(_Reply(_to_lists(success.outputs), dtypes, success.timing))
 
 
-def decode_reply(payload: bytes, expected: Specs) -> Success:
+def decode_reply(payload: bytes) -> Success:
     reply = msgspec.json.decode(payload, type=_Reply)
-    outputs = {name: np.array(reply.outputs[name], spec.dtype) for name, spec in expected.items()}
+    outputs = {name: np.array(value, reply.dtypes[name]) for name, value in reply.outputs.items()}
     return Success(outputs, reply.timing)
 
 

@@ -9,7 +9,6 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from schedd.errors import suggest
 from schedd.tensors import Array, Specs, TensorSpec, describe
 
 Payload = TypeVar("Payload")
@@ -99,14 +98,8 @@ def parse_json(payload: bytes | msgspec.Raw, form: type[Payload], expected: str)
 
 
 def check_names(given: Mapping[str, object], expected: Specs) -> None:
-    if given.keys() == expected.keys():
-        return
-    problem = f"expected inputs {describe(expected)}; got {', '.join(given) or 'none'}"
-    missing = [name for name in expected if name not in given]
-    unknown = [name for name in given if name not in expected]
-    if missing and unknown:
-        problem += f"; for {unknown[0]!r}, {suggest(unknown[0][:64], missing)}"
-    raise BadInput(problem)
+    if given.keys() != expected.keys():
+        raise BadInput(f"expected inputs {describe(expected)}; got {', '.join(given) or 'none'}")
 
 
 def check_specs(given: Specs, expected: Specs) -> None:

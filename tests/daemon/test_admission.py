@@ -191,3 +191,14 @@ def test_verify_exits_1_when_a_declared_profile_lies(tmp_path):
     config = write_config(tmp_path, {"a": napping(50, 10, 20, profile={"run_ms": 1})})
     done = schedd("verify", config, "--seconds", 0.5)
     assert (done.returncode, "BROKEN" in done.stdout) == (1, True)
+
+
+async def test_jobs_in_flight_outlive_a_reload_that_removes_their_workload(mosquitto):
+    with serving(mosquitto, {"old": MOODY}) as daemon:
+        async with connect(daemon) as client:
+            ways = ["tensors", "shm", "json"]
+            jobs = asyncio.gather(*(client.infer("old", order(1000), encoding=e) for e in ways))
+            await until(lambda: metric(daemon, "schedd_jobs_waiting") == 2)
+            status = await asyncio.to_thread(daemon.reload, workloads={"holder": external(10)})
+            assert (list(status.workloads), jobs.done()) == (["holder"], False)
+            assert [result["output"].tolist() for result in await jobs] == [[2000, 2]] * 3

@@ -97,6 +97,7 @@ async def test_a_shared_frame_never_crosses_the_broker(daemon):
 def test_blocking_client(daemon):
     x = random((1, 8))
     with BlockingClient(daemon.url, node=daemon.node, qos=1) as client:
+        assert client.status.state == "ready"  # so the first job's deadline is all its own
         assert_same(client.infer("mlp", x=x), models.run_directly(models.mlp(), x=x))
         with pytest.raises(JobRefused, match=r"expected float32\[1, 8\], got float64\[1, 8\]"):
             client.infer("mlp", x=x.astype(float))
@@ -106,7 +107,11 @@ async def test_a_plain_mqtt_client_gets_the_documented_reply(daemon):
     async with raw_client(daemon) as raw:
         reply = await raw.ask("moody", "json", {"inputs": {"x": [1, 2.5]}, "deadline_ms": 5000})
     assert list(reply.pop("timing")) == ["queue_ms", "run_ms", "paused_ms", "total_ms"]
-    assert reply == {"status": "ok", "outputs": {"output": [2.0, 5.0]}}
+    assert reply == {
+        "status": "ok",
+        "outputs": {"output": [2.0, 5.0]},
+        "dtypes": {"output": "float32"},
+    }
 
 
 def handle(**changes):

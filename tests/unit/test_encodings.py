@@ -34,7 +34,7 @@ def test_any_array_survives_both_ways(array, codec):
     request = codec.decode_request(codec.encode_request({"x": array}, options), specs)
     assert (request.options.deadline_ms, request.options.sent_ns) == (2.5, 2**60 + 1)
     reply = codec.encode_reply(Success({"x": array}, Timing(0, 1, 2, 3)))
-    success = codec.decode_reply(reply, *([specs] if codec is json_encoding else []))
+    success = codec.decode_reply(reply)
     for decoded in (request.inputs["x"], success.outputs["x"]):
         np.testing.assert_array_equal(decoded, array, strict=True)
 
