@@ -45,18 +45,14 @@ class Ledger:
             for use in self.uses(partition):
                 if use.used > use.limit:
                     yield f"{use.budget} on {partition}: {use.arithmetic}"
-        yield from filter(None, map(self.lateness, self.demands))
-
-    def lateness(self, demand: Demand) -> str | None:
-        response, deadline_ms = self.response(demand), demand.config.deadline_ms
-        if response and deadline_ms and response.total_ms > deadline_ms:
-            return f"time: {demand.name} is due in {deadline_ms:g} ms, but {explain(response)}"
-        return None
+        for demand in self.demands:
+            if late := lateness(demand, self.response(demand)):
+                yield late
 
     def uses(self, partition: str) -> list[Use]:
         capacity = self._supply.capacities[partition]
         pool, keep = capacity.pool, 1 - self._headroom
-        here = self._rivals(partition)
+        here = self.rivals(partition)
         pooled = [demand for demand in self.demands if demand.capacity.pool == pool]
 
         def thread_time(demand: Demand) -> float:
@@ -81,7 +77,7 @@ class Ledger:
             return None
         others = [
             self._task(rival, demand.partition)
-            for rival in self._rivals(demand.partition)
+            for rival in self.rivals(demand.partition)
             if rival.name != demand.name
         ]
         response = response_time(self._task(demand), others)
@@ -101,7 +97,8 @@ class Ledger:
         use = next((use for use in self.uses(partition) if use.budget == "bandwidth"), None)
         return use.limit - use.used if use and protected else None
 
-    def _rivals(self, partition: str) -> list[Demand]:
+    def rivals(self, partition: str) -> list[Demand]:
+        """All that competes for its time."""
         return [
             demand
             for demand in self.demands
@@ -117,7 +114,7 @@ class Ledger:
     def _task(self, demand: Demand, partition: str | None = None) -> Task:
         config, cost_ms = demand.config, self._run_ms(demand)
         if config.kind == "model":  # a hold is cut off on time, and needs no margin
-            shared = any(d.process != demand.process for d in self._rivals(demand.partition))
+            shared = any(d.process != demand.process for d in self.rivals(demand.partition))
             cost_ms = cost_ms * (1 + self._headroom) + SWITCH_MS * shared
         rank = self._config.policy_of(partition or demand.partition).rank(
             config.traits(demand.name)
@@ -132,6 +129,13 @@ class Ledger:
             lead_ms=config.lead_ms,
             sources=config.sources,
         )
+
+
+def lateness(demand: Demand, response: Response | None) -> str | None:
+    deadline_ms = demand.config.deadline_ms
+    if response and deadline_ms and response.total_ms > deadline_ms:
+        return f"time: {demand.name} is due in {deadline_ms:g} ms, but {explain(response)}"
+    return None
 
 
 def explain(response: Response) -> str:

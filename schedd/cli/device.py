@@ -1,6 +1,5 @@
 """`schedd device`: a GPU's attributes, what they allow, and its budgets."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from schedd.cli.common import AsJson, Record
-from schedd.errors import ScheddError
 
 if TYPE_CHECKING:
     from schedd.devices import DeviceRecord
@@ -45,13 +43,10 @@ def device(
 
 def _probe(gpu: int) -> "DeviceRecord":
     from schedd.devices.probe import probe_gpu
-    from schedd.partitions.lock import gpu_lock
+    from schedd.partitions.layout import only_visible
+    from schedd.partitions.lock import gpu_lock_if_free
 
-    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": str(gpu)}
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(gpu_lock(gpu))
-        except ScheddError:
+    with gpu_lock_if_free(gpu) as free:
+        if not free:
             print(f"GPU {gpu} is in use by schedd, so bandwidth is not measured", file=sys.stderr)
-            return probe_gpu(environment, measure=False)
-        return probe_gpu(environment, measure=True)
+        return probe_gpu(only_visible(str(gpu)), measure=free)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from schedd.budgets.ledger import Ledger
+from schedd.budgets.ledger import Ledger, lateness
 from schedd.planning.rehearsal import Rehearsed
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.holds import Holds
@@ -69,6 +69,6 @@ class Deployment:
 
     def _take_stock(self, ledger: Ledger) -> None:
         self.uses = {name: ledger.uses(name) for name in self.admission.supply.capacities}
-        responses = {d.name: response for d in ledger.demands if (response := ledger.response(d))}
-        self.predicted_ms = {name: response.total_ms for name, response in responses.items()}
-        self.broken = {d.name: late for d in ledger.demands if (late := ledger.lateness(d))}
+        responses = [(demand, ledger.response(demand)) for demand in ledger.demands]
+        self.predicted_ms = {d.name: response.total_ms for d, response in responses if response}
+        self.broken = {d.name: late for d, response in responses if (late := lateness(d, response))}

@@ -16,8 +16,7 @@ log = logging.getLogger(__name__)
 @contextlib.asynccontextmanager
 async def embedded_broker(address: Address) -> AsyncIterator[None]:
     try:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server((address.host, address.port), family=family).close()
+        socket.create_server((address.host, address.port), family=address.family).close()
     except OSError as error:
         raise ScheddError(
             f"broker.url: the embedded broker cannot listen on {address}: {error.strerror}; "

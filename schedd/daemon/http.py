@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
@@ -53,7 +52,7 @@ def serve_http(
         return [f"{text}\n".encode()]
 
     class Server(ThreadingWSGIServer):
-        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        address_family = address.family
 
     try:
         server = make_server(address.host, address.port, application, Server, _QuietHandler)

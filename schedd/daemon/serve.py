@@ -23,7 +23,7 @@ from schedd.daemon.report import build_status, summarize
 from schedd.daemon.state_metrics import StateMetrics
 from schedd.devices.readings import GpuReadings
 from schedd.errors import ScheddError
-from schedd.fleet.fleet import DRAIN_S, Fleet
+from schedd.fleet.fleet import Fleet, drain
 from schedd.partitions.claim import claim_device
 from schedd.planning.rehearsal import Rehearsal
 from schedd.planning.survey import survey
@@ -147,10 +147,7 @@ class Daemon:
         self._draining = True
         self._intake.closed = Failure("refused", Reason.DRAINING, "schedd is shutting down")
         self._changed()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_S):
-                while self._intake.open_jobs:
-                    await asyncio.sleep(0.01)
+        await drain(lambda: self._intake.open_jobs > 0)
 
     @property
     def _serving(self) -> dict[str, Workload]:

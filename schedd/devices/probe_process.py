@@ -9,13 +9,13 @@ import time
 import uuid
 from typing import Any
 
-import psutil
 import pynvml
 
 from schedd.devices.nvml import optional, session
 from schedd.devices.record import DeviceRecord, record_name
+from schedd.host import available_bytes
 from schedd.processes import tie_to_parent
-from schedd.worker.cuda.driver import CudaError, call, cu
+from schedd.worker.cuda.driver import CudaError, attribute, call, capability, cu, device_name
 
 _ATTRIBUTES = {
     "sm_count": "MULTIPROCESSOR_COUNT",
@@ -46,14 +46,9 @@ def main() -> None:
 def describe(*, measure: bool) -> DeviceRecord:
     call(cu.cuInit, 0)
     device = call(cu.cuDeviceGet, 0)
-
-    def attribute(name: str) -> Any:
-        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return call(cu.cuDeviceGetAttribute, which, device)
-
-    name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    name, (major, minor) = device_name(), capability()
     version = call(cu.cuDriverGetVersion)
+    limits: dict[str, Any] = {key: attribute(which) for key, which in _ATTRIBUTES.items()}
     record = DeviceRecord(
         name=record_name(name),
         device_name=name,
@@ -62,7 +57,7 @@ def describe(*, measure: bool) -> DeviceRecord:
         memory_bytes=call(cu.cuDeviceTotalMem, device),
         integrated=bool(attribute("INTEGRATED")),
         concurrent_managed_access=bool(attribute("CONCURRENT_MANAGED_ACCESS")),
-        **{key: attribute(name) for key, name in _ATTRIBUTES.items()},
+        **limits,
         **_ask_nvml(device),
     )
     free_bytes = _free_bytes(device, record)
@@ -93,8 +88,8 @@ def _ask_nvml(device: Any) -> dict[str, Any]:
 
 
 def _free_bytes(device: Any, record: DeviceRecord) -> int:
-    if record.integrated:  # CUDA counts the page cache as used
-        return min(int(psutil.virtual_memory().available), record.memory_bytes)
+    if record.integrated:
+        return min(available_bytes(), record.memory_bytes)
     if record.free_memory_bytes:
         return min(record.free_memory_bytes, record.memory_bytes)
     _enter_context(device)

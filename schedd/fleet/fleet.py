@@ -15,6 +15,13 @@ from schedd.scheduling.workload import Workload
 DRAIN_S = 10
 
 
+async def drain(has_jobs: Callable[[], bool], most_s: float = DRAIN_S) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(most_s):
+            while has_jobs():
+                await asyncio.sleep(0.01)
+
+
 class Fleet:
     def __init__(
         self,
@@ -55,10 +62,8 @@ class Fleet:
         spare = [crew for crew in self._crews if set(workloads).isdisjoint(crew.workloads.values())]
 
         async def retire(crew: Crew) -> None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(drain_s):
-                    while any(w.running or w.waiting for w in crew.workloads.values()):
-                        await asyncio.sleep(0.01)
+            lanes = crew.workloads.values()
+            await drain(lambda: any(w.running or w.waiting for w in lanes), drain_s)
             await crew.stop()
             self._crews.remove(crew)
 

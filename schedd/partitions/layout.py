@@ -107,4 +107,9 @@ def cuda_environment(config: Config, partition: Partition) -> dict[str, str]:
     """What makes the partition a process's only CUDA device. It must be set before CUDA starts."""
     index = config.device.gpu_index
     visible = partition.instance.uuid if partition.instance else "" if index is None else str(index)
+    return only_visible(visible)
+
+
+def only_visible(visible: str) -> dict[str, str]:
+    """Takes a GPU's number as nvidia-smi counts, a MIG UUID, or "" for no GPU."""
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from weakref import WeakSet
 
@@ -35,6 +35,19 @@ def gpu_lock(gpu_index: int) -> Iterator[None]:
         lock.listen(socket.SOMAXCONN)
         _held.add(lock)
         yield
+
+
+@contextmanager
+def gpu_lock_if_free(gpu_index: int | None) -> Iterator[bool]:
+    """Whether the device is ours to load. The CPU, which is None, has no lock."""
+    with ExitStack() as stack:
+        free = True
+        if gpu_index is not None:
+            try:
+                stack.enter_context(gpu_lock(gpu_index))
+            except ScheddError:
+                free = False
+        yield free
 
 
 def _holder(address: str) -> str:

@@ -1,6 +1,5 @@
 """What `schedd plan` does: admission on the best evidence that can be had without a change."""
 
-import contextlib
 import logging
 
 import uvloop
@@ -9,10 +8,9 @@ from schedd.budgets.admission import Admission
 from schedd.budgets.supply import Supply
 from schedd.config import Config
 from schedd.devices import DeviceRecord
-from schedd.errors import ScheddError
 from schedd.fleet.fleet import Fleet
 from schedd.partitions.claim import find_partitions
-from schedd.partitions.lock import gpu_lock
+from schedd.partitions.lock import gpu_lock_if_free
 from schedd.planning.desk import admit_on_paper
 from schedd.planning.rehearsal import Rehearsal
 from schedd.planning.survey import survey, survey_record
@@ -26,15 +24,12 @@ def plan(config: Config, record: DeviceRecord | None) -> Admission:
     config.check_has_workloads()
     if record:
         return admit_on_paper(config, survey_record(config, record))
-    partitions, index = find_partitions(config), config.device.gpu_index
-    with contextlib.ExitStack() as stack:
-        try:
-            if index is not None:
-                stack.enter_context(gpu_lock(index))
-        except ScheddError:
-            log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
-            return admit_on_paper(config, survey(config, partitions, measure=False))
-        return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
+    partitions = find_partitions(config)
+    with gpu_lock_if_free(config.device.gpu_index) as free:
+        if free:
+            return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
+        log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
+        return admit_on_paper(config, survey(config, partitions, measure=False))
 
 
 async def _rehearse(config: Config, supply: Supply) -> Admission:

@@ -71,8 +71,7 @@ def _copies(size: int) -> Footprint:
 
 
 def _gpu_memory(stream: int) -> Aggressor:
-    from schedd.worker.cuda.context import attribute
-    from schedd.worker.cuda.driver import call, cu
+    from schedd.worker.cuda.driver import attribute, call, cu
 
     size = 2 * attribute("L2_CACHE_SIZE") // _PIECES
     held = 2 * _PIECES * size
@@ -87,10 +86,9 @@ def _gpu_memory(stream: int) -> Aggressor:
 
 def _gpu_compute(stream: int) -> Aggressor:
     from schedd.kernels.nvrtc import compile_cubin
-    from schedd.worker.cuda.context import attribute
-    from schedd.worker.cuda.driver import call, cu
+    from schedd.worker.cuda.driver import attribute, call, capability, cu
 
-    arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+    arch = "sm_{}{}".format(*capability())
     module = call(cu.cuModuleLoadData, compile_cubin(_BURN, "burn.cu", arch))
     kernel = call(cu.cuModuleGetFunction, module, b"burn")
     blocks, threads = 32 * attribute("MULTIPROCESSOR_COUNT"), 256

@@ -15,7 +15,7 @@ from schedd.kernels.build import build
 from schedd.kernels.cubin import Cubin, Entry
 from schedd.runtimes.base import Footprint, Model, Source, Target
 from schedd.tensors import Specs
-from schedd.worker.cuda.driver import call, cu
+from schedd.worker.cuda.driver import call, capability, cu
 
 _PORTABLE_CLUSTER = 8
 
@@ -28,7 +28,7 @@ def load(source: Source, target: Target) -> Model:
         if source.kernel is None:
             raise ScheddError("needs a kernel table: add one with grid, block and outputs")
         kernel = KernelConfig.model_validate(source.kernel)
-        cubin, entry = build(path, kernel, _capability())
+        cubin, entry = build(path, kernel, capability())
         return KernelModel(cubin, entry, kernel, source.inputs, target.stream)
 
 
@@ -103,15 +103,3 @@ class KernelModel:
                 f"no cluster of {math.prod(cluster)} such blocks fits this partition: make "
                 "kernel.cluster smaller, or the partition larger"
             )
-
-
-def _capability() -> tuple[int, int]:
-    device, attributes = call(cu.cuDeviceGet, 0), cu.CUdevice_attribute
-    major, minor = (
-        call(cu.cuDeviceGetAttribute, attribute, device)
-        for attribute in (
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
-    )
-    return major, minor

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from schedd.budgets.admission import Admission
 from schedd.config import WorkloadConfig
-from schedd.partitions.layout import is_fenced
 from schedd.policies.base import Traits
 from schedd.scheduling.allowance import Allowance
 
@@ -47,13 +46,9 @@ def terms_of(admission: Admission) -> dict[str, Terms]:
             allowances += [Allowance(workload.bandwidth_gbps)] if workload.bandwidth_gbps else []
             allowances += [pools[demand.capacity.pool]] if demand.capacity.pool in pools else []
         interrupted = any(
-            policy.interrupts(traits[other], traits[name])
-            for other, rival in demands.items()
-            if other != name
-            and (
-                rival.partition == demand.partition
-                or not is_fenced(rival.config, rival.capacity.partition)
-            )
+            policy.interrupts(traits[rival.name], traits[name])
+            for rival in ledger.rivals(demand.partition)
+            if rival.name != name
         )
         solo_ms = demand.times(contended=False).typical_ms
         response = ledger.response(demand)

@@ -7,7 +7,7 @@ from typing import Any
 
 from schedd.errors import ScheddError
 from schedd.partitions.shares import Want, share_sms
-from schedd.worker.cuda.driver import CudaError, call, cu
+from schedd.worker.cuda.driver import CudaError, attribute, call, cu, device_name
 
 _NEEDS_DRIVER = 13000
 
@@ -38,11 +38,6 @@ def open_context(green: Mapping[str, Want], partition: str) -> Context:
     return context
 
 
-def attribute(name: str) -> int:
-    key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(call(cu.cuDeviceGetAttribute, key, _device()))
-
-
 def pin(address: int, size: int) -> int:
     """Lets the GPU reach host memory, and gives the address by which it does."""
     flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -71,9 +66,8 @@ def _device() -> Any:
 @functools.cache
 def _primary_context() -> Context:
     device = _device()
-    name = call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
     sms = attribute("MULTIPROCESSOR_COUNT")
-    return Context(call(cu.cuDevicePrimaryCtxRetain, device), name, sms)
+    return Context(call(cu.cuDevicePrimaryCtxRetain, device), device_name(), sms)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""CUDA driver calls that raise."""
+"""CUDA driver calls that raise, and facts about the one device that a process sees."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 
 from schedd.errors import ScheddError
 
-__all__ = ["CudaError", "call", "cu"]
+__all__ = ["CudaError", "attribute", "call", "capability", "cu", "device_name"]
 
 
 class CudaError(ScheddError):
@@ -20,3 +20,18 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     if code != cu.CUresult.CUDA_SUCCESS:
         raise CudaError(f"{function.__name__} gave {code.name}")
     return results[0] if len(results) == 1 else results
+
+
+def attribute(name: str) -> int:
+    """Like the two below, only after `cuInit`."""
+    key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(cu.cuDeviceGetAttribute, key, call(cu.cuDeviceGet, 0)))
+
+
+def capability() -> tuple[int, int]:
+    return attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+
+
+def device_name() -> str:
+    name: bytes = call(cu.cuDeviceGetName, 256, call(cu.cuDeviceGet, 0))
+    return name.partition(b"\0")[0].decode()

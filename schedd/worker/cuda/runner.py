@@ -16,8 +16,8 @@ from schedd.host import peak_resident_bytes
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Model, Target
 from schedd.tensors import sample
-from schedd.worker.cuda.context import attribute, open_context, pin
-from schedd.worker.cuda.driver import call, cu
+from schedd.worker.cuda.context import open_context, pin
+from schedd.worker.cuda.driver import attribute, call, cu
 from schedd.worker.cuda.graph import Graph
 from schedd.worker.cuda.selftest import prove_gates
 from schedd.worker.cuda.spacing import pause_points
