@@ -8,7 +8,7 @@ from schedd.fleet.assignments import assign
 from schedd.partitions.layout import lay_out, place
 from schedd.partitions.mig import Instance
 from schedd.partitions.shares import Want, share_cores, share_sms
-from schedd.worker.cuda.spacing import pause_points
+from schedd.worker.cuda.spacing import host_pacing, pause_points
 
 THOR = {"display": {"profile": "2g.0gb+gfx", "graphics": True}, "control": {"profile": "1g.0gb+me"}}
 
@@ -96,8 +96,22 @@ def test_core_sets_that_do_not_fit(listed, message):
 
 @given(st.lists(st.floats(0, 1), min_size=1), st.floats(0.01, 1))
 def test_gates_are_no_further_apart_than_the_spacing_or_one_kernel(stretches, spacing):
-    points, longest = pause_points(stretches, spacing)
+    runs_ms = pause_points(stretches, spacing)
+    points = list(runs_ms)
     runs = [stretches[a:b] for a, b in zip(points, [*points[1:], None], strict=True)]
     assert points[0] == 0
     assert all(len(run) == 1 or sum(run) <= spacing + 1e-9 for run in runs)
-    assert longest == pytest.approx(max(map(sum, runs)))
+    assert list(runs_ms.values()) == pytest.approx(list(map(sum, runs)))
+
+
+@pytest.mark.parametrize(
+    ("pieces", "awaited", "in_flight"),
+    [
+        ([0.1], [False], 0.1),
+        ([0.1, 0.2, 0.05, 0.2], [False] * 4, 0.3),
+        ([1.5, 1.5, 1.5], [True] * 3, 1.5),
+        ([0.1, 1.5, 0.3], [False, True, False], 1.6),
+    ],
+)
+def test_the_host_keeps_two_short_pieces_in_flight_or_one_long(pieces, awaited, in_flight):
+    assert host_pacing(pieces) == (awaited, pytest.approx(in_flight))

@@ -19,7 +19,7 @@ from schedd.system.host import peak_resident_bytes
 from schedd.worker.cuda.context import Context, open_context, pin
 from schedd.worker.cuda.graph import Graph
 from schedd.worker.cuda.selftest import prove_gates
-from schedd.worker.cuda.spacing import HOST_SPACING_MS, gate_spacing_ms, pause_points
+from schedd.worker.cuda.spacing import HOST_SPACING_MS, gate_spacing_ms, host_pacing, pause_points
 from schedd.worker.cuda.spinner import Spinner
 from schedd.worker.cuda.transfers import PinnedSegments, SideStream
 from schedd.worker.messages import Load, Setup
@@ -184,12 +184,15 @@ class CudaRunner(Runner):
         expected = variant.try_on(2)
         stretches_ms, cost_ms = graph.stretches_ms(self._gate_address)
         spacing_ms = gate_spacing_ms(cost_ms) if self._gate_address else HOST_SPACING_MS
-        chosen, longest_ms = pause_points(stretches_ms, spacing_ms)
-        points = [graph.breaks[index] for index in chosen]
+        runs_ms = pause_points(stretches_ms, spacing_ms)
+        points = [graph.breaks[index] for index in runs_ms]
         if self._gate_address:
+            blocking_ms = max(runs_ms.values())
             variant.launch_pausably = self._replay(graph.gated(points, self._gate_address))
         else:
-            variant.launch_pausably = functools.partial(self._launch_pieces, graph.pieces(points))
+            awaited, blocking_ms = host_pacing(list(runs_ms.values()))
+            pieces = list(zip(graph.pieces(points), awaited, strict=True))
+            variant.launch_pausably = functools.partial(self._launch_pieces, pieces)
         check_alike(variant.try_on(2), expected, "a replay gave another {} than the model did")
         variant.launch = self._replay(graph.whole())
         execution = Execution(
@@ -198,7 +201,7 @@ class CudaRunner(Runner):
             "gates" if self._gate_address else "host",
             sms=self._context.sms,
             pause_points=len(points),
-            blocking_ms=round(max(longest_ms, 0.001) * (1 if self._gate_address else 2), 3),
+            blocking_ms=round(max(blocking_ms, 0.001), 3),
             note=self._load.without_gates,
         )
         return Prepared(execution, sum(stretches_ms), graph.kernels(stretches_ms))
@@ -227,7 +230,9 @@ class CudaRunner(Runner):
 
         return launch
 
-    def _launch_pieces(self, pieces: list[Any]) -> None:
-        for piece in pieces:
+    def _launch_pieces(self, pieces: list[tuple[Any, bool]]) -> None:
+        for piece, awaited in pieces:
             self.pace()
             call(cu.cuGraphLaunch, piece, self._stream)
+            if awaited:
+                self.wait(spin=True)
