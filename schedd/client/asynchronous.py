@@ -22,6 +22,7 @@ from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
 from schedd.protocol.topics import JobId
+from schedd.system.descriptors import reserve_descriptors
 from schedd.tensors import Array, TensorSpec
 from schedd.transport.addresses import (
     DEFAULT_BROKER,
@@ -74,6 +75,7 @@ class Client:
                 password = os.environ.get("SCHEDD_PASSWORD")
             broker = Broker(broker_address(url), username, password, tls)
             way = BrokerWay(broker, self.node, self.name, token, qos)
+        reserve_descriptors()  # each job in flight may open one
         self._shared = SharedTensors(self.node, self.name)
         self._calls = Calls(self.name, token, self._shared)
         self._session = Session(way, self.node, window, self._follow, on_reply)

@@ -18,6 +18,7 @@ from schedd.daemon import relay_messages as kinds
 from schedd.daemon.relay_messages import Announcement, Setup, State
 from schedd.errors import Undeliverable
 from schedd.protocol import topics
+from schedd.system.descriptors import reserve_descriptors
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import tie_to_parent
 from schedd.transport import frames
@@ -132,5 +133,6 @@ async def _serve(descriptor: int) -> None:
 
 if __name__ == "__main__":
     tie_to_parent(int(sys.argv[1]))
+    reserve_descriptors()
     log_to_stderr("relay")
     uvloop.run(_serve(int(sys.argv[2])))

@@ -31,6 +31,7 @@ from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.status import Reload, State
 from schedd.scheduling.clock import LoopClock
 from schedd.scheduling.dispatcher import Dispatcher
+from schedd.system.descriptors import lift_descriptor_limit, reserve_descriptors
 from schedd.system.notify import Notifier
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ def serve(config: Config, read_again: Callable[[], Config]) -> None:
     signal.signal(signal.SIGHUP, lambda *_: hang_up.set())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sys.setswitchinterval(50e-6)  # the loop waits this long for a thread that serves a scrape
+    lift_descriptor_limit()
+    reserve_descriptors()
 
     async def run(supply: Supply) -> None:
         await Daemon(config, read_again, notifier, hang_up).run(supply)

@@ -3,15 +3,12 @@
 import functools
 import os
 import queue
-import resource
 import threading
 
 
 @functools.cache
 def _closer() -> queue.SimpleQueue[int]:
     """Freeing a frame's pages takes a millisecond, so a thread does it."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # a full queue of spools passes 1,024
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     descriptors: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def close_them() -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from schedd.system.descriptors import reserve_descriptors
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import tie_to_parent
 from schedd.worker.cpu import CpuRunner
@@ -25,6 +26,7 @@ _FINISH_S = 1.0
 def main() -> None:
     setup = msgspec.json.decode(sys.argv[2], type=Setup)
     log_to_stderr(f"worker {os.getpid()}")
+    reserve_descriptors()
     sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
     lanes = [Lane(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels]
     signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))

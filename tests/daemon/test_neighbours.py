@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import json
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -80,6 +83,17 @@ async def test_an_image_expires_on_time_while_the_helper_is_busy(daemon):
         with helper_held_up(daemon), pytest.raises(JobError) as error:
             await client.infer_image("see", saved(PICTURES[0]), deadline_ms=100, timeout_s=10)
     assert error.value.status == "expired"
+
+
+def test_no_process_has_to_grow_its_table_of_descriptors_under_a_job(daemon):
+    process = psutil.Process(daemon.process.pid)
+    client = "from schedd.client import Client; Client(); print(open('/proc/self/status').read())"
+    statuses = [Path(f"/proc/{p.pid}/status").read_text() for p in (process, *process.children())]
+    statuses.append(subprocess.check_output([sys.executable, "-c", client], text=True))
+    assert len(statuses) >= 5
+    assert all(int(status.partition("FDSize:")[2].split()[0]) >= 1024 for status in statuses)
+    soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard
 
 
 async def test_unread_results_do_not_use_up_the_daemons_descriptors(daemon):
