@@ -80,4 +80,4 @@ class Policy(Protocol):
         """Asked on arrival: the work that is sure to go before a new job."""
 
     def plan(self, view: View) -> Plan:
-        """Asked after every change, with at least one lane in the view."""
+        """Asked when a head job changes, with at least one lane in the view."""

@@ -91,9 +91,10 @@ class Dispatcher:
         foreseeable = self._outranks_background(workload) and not job.trial
         if foreseeable:
             self._foresight.arrived(workload, job.id.client)
-        if workload.running and workload.executor and workload.waiting.head is job:
+        is_next = workload.waiting.head is job
+        if workload.running and workload.executor and is_next:
             workload.executor.look_ahead(job)
-        if workload.critical or not workload.running:  # else it changes no choice
+        if workload.critical or (is_next and not workload.running):  # else it changes no choice
             self._replan()
         if job.ticket.has_deadline:
             deadline_ns = int(job.ticket.deadline_ns)
