@@ -13,13 +13,15 @@ from schedd.errors import ScheddError
 from schedd.trials.catalog import Table
 from schedd.trials.remote import Remote
 
+_WARM_UP_S = 1.4  # for each client to send every frame twice, after which it is pinned
+
 
 def measure(bench: Session, workloads: Sequence[str], seconds: float, door: str) -> None:
     if bench.on_gpu and not importlib.util.find_spec("torchvision"):
         raise ScheddError("DISB's models need torchvision: install schedd with its [disb] extra")
-    first = schedule(workloads[0], seconds, {})
+    warm_up = schedule("D", _WARM_UP_S, {})
     with contextlib.ExitStack() as stack:
-        daemon = stack.enter_context(bench.daemon(_config(bench, first)))
+        daemon = stack.enter_context(bench.daemon(_config(bench, warm_up)))
         senders = {model: stack.enter_context(served()) for model in MODELS}
         loader = stack.enter_context(served())
         status = bench.wait_ready(daemon)
@@ -31,6 +33,7 @@ def measure(bench: Session, workloads: Sequence[str], seconds: float, door: str)
             loader.tell("prepare", _best_effort(model))
         for process in (loader, *senders.values()):
             process.answer()
+        _play(Round("warm-up"), warm_up, warm_up.rounds[0], senders, None)
 
         run_ms = {model: status.workloads[model].run_ms or 0 for model in MODELS}
         for name in workloads:
@@ -47,14 +50,24 @@ def _take_turns(
 ) -> None:
     turns = [(None, None), ("best-effort", load)]
     for arrivals in planned.rounds:
-        parts = {
-            model: Part(senders[model], model, times, bisect.bisect_left(times, SETTLE_S))
-            for model, times in arrivals.items()
-        }
         for background, beside in turns:
             blank = Round("disb", name, background)
-            bench.write(play(blank, parts, beside, (SETTLE_S, planned.round_s)))
+            bench.write(_play(blank, planned, arrivals, senders, beside))
         turns.reverse()
+
+
+def _play(
+    blank: Round,
+    planned: Schedule,
+    arrivals: Mapping[str, Sequence[float]],
+    senders: Mapping[str, Remote],
+    load: Load | None,
+) -> Round:
+    parts = {
+        model: Part(senders[model], model, times, bisect.bisect_left(times, SETTLE_S))
+        for model, times in arrivals.items()
+    }
+    return play(blank, parts, load, (SETTLE_S, planned.round_s))
 
 
 def _config(bench: Session, planned: Schedule) -> dict[str, Table]:

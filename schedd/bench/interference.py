@@ -12,6 +12,7 @@ from typing import NamedTuple
 from schedd.bench.alternatives import Alternatives
 from schedd.bench.arrivals import admitting, periodic, poisson
 from schedd.bench.contender import Contender, Load
+from schedd.bench.sender import DIFFERENT_INPUTS
 from schedd.bench.session import Session, door_url, served
 from schedd.bench.setups import SETUPS
 from schedd.errors import ScheddError
@@ -20,7 +21,7 @@ from schedd.trials.daemon import TrialDaemon
 from schedd.trials.remote import Remote
 
 _DEADLINE_MS = 100  # room for a Poisson burst. It is the same for all, so that none outranks one
-_WARM_UP_JOBS = 20
+_WARM_UP_JOBS = 2 * DIFFERENT_INPUTS + 4  # a frame is pinned once it has come twice
 _SOLO_S = 0.4
 _ROUNDS_A_SOLO = 10
 
