@@ -27,7 +27,7 @@ from schedd.worker.runner import Paced, Prepared, Runner, longest_step_ms, quick
 from schedd.worker.slot import Signals, Slot
 from schedd.worker.variant import Variant, check_alike
 
-_FENCE = {"inside": Want(None, 3), "outside": Want(None, 1)}
+_FENCE = {"inside": Want(None, 5), "outside": Want(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
 _prove_once = functools.cache(prove_gates)
 _pin_once = functools.cache(pin)
