@@ -208,7 +208,7 @@ class Client:
         call = self._calls.make(wish, session.status, session.pooled)
         try:
             inbox = session.open(call.job, call.encoding, call.payload)
-            poll_s = session.poll_s.get(wish.workload, 0) if self._socket else 0
+            poll_s = session.poll_s.get(wish.workload, 0) if session.way.is_local else 0
             reply = await session.receive(inbox, timeout_s, wish.sent_ns / 1e9, poll_s)
             return Result(self._calls.read_whole(call, *reply))
         finally:

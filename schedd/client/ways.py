@@ -28,6 +28,7 @@ class Way(Protocol):
     silence: str  # what it means that no status has come
     advice: str  # for a job that a ready daemon does not answer
     after_loss: Status | None  # what a lost connection says of the daemon
+    is_local: bool  # it stays on this machine
 
     @property
     def connected(self) -> bool: ...
@@ -55,6 +56,7 @@ class BrokerWay:
     def __init__(self, broker: Broker, node: str, name: str, token: str, qos: int) -> None:
         self._broker, self._node, self._name, self._qos = broker, node, name, qos
         self._identifier = f"{name}-{token}"
+        self.is_local = broker.address.is_loopback
         self.silence = f"the broker knows no node {node!r}: check that it is the config's node"
         self.advice = ""
         if broker.username not in (None, name):
@@ -109,6 +111,7 @@ class SocketWay:
     silence = "the daemon does not answer on its socket"
     advice = ""
     after_loss: Status | None = Status("offline")
+    is_local = True
 
     def __init__(self, url: str, node: str) -> None:
         self._given, self._node = url.removeprefix(addresses.UNIX), node
