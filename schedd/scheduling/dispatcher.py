@@ -19,7 +19,7 @@ from schedd.protocol.topics import JobId
 from schedd.scheduling.choice import Rule, choose
 from schedd.scheduling.clock import Alarm, Clock
 from schedd.scheduling.entry import enqueue
-from schedd.scheduling.foresight import Expected, Foresight
+from schedd.scheduling.foresight import READY_NS, Expected, Foresight
 from schedd.scheduling.hush import Hush
 from schedd.scheduling.job import Job, Outcome
 from schedd.scheduling.journal import new_journal
@@ -202,7 +202,9 @@ class Dispatcher:
     def _outranks_background(self, workload: Workload) -> bool:
         return workload.critical and self._rules[workload.partition.name].policy.keeps_ranks
 
-    def _get_ready(self, expected: Expected, in_time: bool) -> None:
+    def _get_ready(self, expected: Expected, clear_ns: float) -> None:
+        in_time = self.clock.now_ns() < clear_ns - READY_NS / 2
+        self.hush.keep_free_for(clear_ns)
         self._stand_by(expected)
         if in_time and not any(workload.critical for workload in self._roster.watched):
             self.rehearse()

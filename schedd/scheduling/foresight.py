@@ -15,7 +15,7 @@ from schedd.scheduling.workload import Workload
 SPIN_NS = 250_000  # enough to bring a context in
 SLACK_NS = 50_000  # for the decision, and for a gate's word to reach the device
 APPROACH_NS = 2_200_000  # for the daemon and the worker to wake and warm up, on a slow host too
-_READY_NS = 600_000  # the least of that to come before the gates shut
+READY_NS = 600_000  # the least of that to come before the gates shut
 BLOCKING_MARGIN = 1.1  # kernels run slower under sustained load than when they were timed
 _LONGEST_LEAD = 0.35  # of the period
 _MOST_NO_SHOWS = 3
@@ -41,7 +41,7 @@ class Foresight:
     def __init__(
         self,
         clock: Clock,
-        on_approach: Callable[[Expected, bool], None],
+        on_approach: Callable[[Expected, float], None],
         on_expect: Callable[[Expected], None],
         on_no_show: Callable[[Workload], None],
     ) -> None:
@@ -104,15 +104,14 @@ class Foresight:
         blocking_ns = self._blocking_ns(source.workload.partition.name, now)
         most_ns = _LONGEST_LEAD * beat.period_ns
         lead_ns = min(SPIN_NS + SLACK_NS + BLOCKING_MARGIN * blocking_ns, most_ns)
-        approach_ns = first_ns - min(max(APPROACH_NS, lead_ns + _READY_NS), most_ns)
+        approach_ns = first_ns - min(max(APPROACH_NS, lead_ns + READY_NS), most_ns)
 
         def clear() -> None:
             self._expect(source, first_ns - SPIN_NS, last_ns)
 
         def approach() -> None:
             source.alarm = self._clock.poll_until(first_ns - lead_ns, clear)
-            in_time = self._clock.now_ns() < first_ns - lead_ns - _READY_NS / 2
-            self._on_approach(Expected(source.workload, None, last_ns), in_time)
+            self._on_approach(Expected(source.workload, None, last_ns), first_ns - lead_ns)
 
         if source.workload.brief and approach_ns > now:
             source.alarm = self._clock.alarm(approach_ns, approach, exact=True)

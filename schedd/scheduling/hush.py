@@ -4,6 +4,7 @@ Readers of background messages ask before they read. What they leave unread stay
 and is offered again at the loop's next turn.
 """
 
+import math
 from collections.abc import Iterable
 
 from schedd.scheduling.clock import Clock
@@ -11,6 +12,7 @@ from schedd.scheduling.foresight import Expected
 from schedd.scheduling.workload import Workload
 
 _LONGEST_NS = 4_000_000  # however closely critical jobs follow each other
+_MESSAGE_NS = 400_000  # that a background message can take, on a slow host
 
 
 class Hush:
@@ -18,6 +20,11 @@ class Hush:
         self._clock = clock
         self._from_ns = self._until_ns = 0.0
         self._since_ns: int | None = None
+        self._clear_ns = -math.inf
+
+    def keep_free_for(self, clear_ns: float) -> None:
+        """No message may be under way when a job's way is to be cleared."""
+        self._clear_ns = clear_ns
 
     def follow(self, expected: Iterable[Expected], running: Iterable[Workload]) -> None:
         """Also keeps the loop from sleeping until then."""
@@ -32,7 +39,7 @@ class Hush:
 
     def holds(self) -> bool:
         now = self._clock.now_ns()
-        if self._from_ns <= now < self._until_ns:
+        if self._from_ns <= now < self._until_ns or abs(now - self._clear_ns) < _MESSAGE_NS:
             self._since_ns = self._since_ns or now
             return now - self._since_ns < _LONGEST_NS
         self._since_ns = None

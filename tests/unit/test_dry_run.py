@@ -30,10 +30,10 @@ def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends
     world.workloads["camera"].polls = True
     dispatcher.rehearse = lambda: rehearsed.append(world.clock.now / MS)
     world.send_at(range(0, 60, 10), "camera")
-    for at_ms in (45, 49.8, 50.5, 51.8, 52.1):
+    for at_ms in (45, 49.2, 49.4, 49.8, 50.5, 51.8, 52.1):
         world.clock.alarm(at_ms * MS, lambda: held.append(dispatcher.hush.holds()))
     world.run()
-    assert held == [False, True, False, True, False]
+    assert held == [False, False, True, True, False, True, False]
     assert rehearsed[2] == pytest.approx(47.8, abs=0.01)
 
 
