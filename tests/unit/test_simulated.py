@@ -1,14 +1,16 @@
 """Admission's promises, tried against the real policies in simulated time."""
 
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from schedd.policies.ranked import DeadlinePolicy
 from schedd.scheduling.allowance import DEPTH_NS
 from tests.planning import admitted, job, outside
-from tests.simulation import World
+from tests.simulation import MS, World
 
 SPLIT = {"device": {"split": "green"}, "partitions": {"a": {"sms": 8}, "b": {}}}
 
@@ -211,6 +213,16 @@ def test_fifty_busy_workloads_share_evenly_though_a_policy_sees_few():
     shares = list(map(world.run().share, world.workloads))
     assert min(shares) > 0.7 / 50
     assert sum(shares) > 0.97
+
+
+def test_a_job_that_waits_behind_another_costs_no_decision():
+    world = World(admitted({"first": job(5), "second": job(5)}), seconds=0.1)
+    world.send_at([0], "first")
+    world.send_at([1, 2, 3], "second")
+    asked, plan = [], DeadlinePolicy.plan
+    with mock.patch.object(DeadlinePolicy, "plan", lambda p, v: asked.append(v) or plan(p, v)):
+        assert world.run().reasons("second") == ["ok"] * 3
+    assert [view.now_ns // MS for view in asked[:3]] == [0, 1, 5]
 
 
 def test_waiting_jobs_fill_the_largest_declared_batch_and_none_waits_for_more():
