@@ -52,7 +52,7 @@ def _draw(panel: Axes, rows: dict[int, Row]) -> None:
         panel.plot([low, high], [place, place], color=_INK, linewidth=0.8)
         label = f"{added:.2f}" if math.isfinite(row.client.added_p99) else "missed"
         label = f"\N{RIGHTWARDS ARROW} {row.client.added_p99:.0f}" if cut else label
-        label += "" if row.throughput is None else f"  ({row.throughput:.0%})"
+        label += "" if row.throughput is None else f"  ({row.throughput:.1%})"
         panel.annotate(
             label,
             (max(0, added, high), place),
@@ -63,7 +63,7 @@ def _draw(panel: Axes, rows: dict[int, Row]) -> None:
             color=_OURS if ours else _INK,
             fontweight="bold" if ours else "normal",
         )
-    panel.set_xlim(least, most + 0.55 * (most - least))
+    panel.set_xlim(least, most + 0.65 * (most - least))
     panel.spines[["top", "right"]].set_visible(False)
     panel.spines[["left", "bottom"]].set_color(_OTHERS)
     panel.tick_params(axis="x", labelsize=8, colors=_FAINT)
