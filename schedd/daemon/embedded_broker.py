@@ -8,20 +8,18 @@ from collections.abc import AsyncIterator
 
 from schedd.errors import ScheddError
 from schedd.system import processes
-from schedd.transport.addresses import Address
+from schedd.transport.addresses import Address, why_not_free
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
 async def embedded_broker(address: Address) -> AsyncIterator[None]:
-    try:
-        socket.create_server((address.host, address.port), family=address.family).close()
-    except OSError as error:
+    if problem := why_not_free(address):
         raise ScheddError(
-            f"broker.url: the embedded broker cannot listen on {address}: {error.strerror}; "
+            f"broker.url: the embedded broker cannot listen on {address}: {problem}; "
             f'to use a broker that is there, add [broker] with url = "mqtt://{address}"'
-        ) from None
+        )
     keeper = asyncio.create_task(_keep_running(address))
     try:
         await _until_listening(address)

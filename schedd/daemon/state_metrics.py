@@ -4,19 +4,13 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from schedd.budgets.profile import MIB
+from schedd.budgets.units import METRIC_UNITS
 from schedd.daemon.deployment import Deployment
 from schedd.daemon.report import why_no_jobs
 from schedd.scheduling.holds import Holds
 from schedd.scheduling.workload import Workload
 
 _Reading = Callable[[Deployment, Workload], float | None]
-_BUDGET_UNITS = {
-    "time": ("ratio", 0.01),
-    "residency": ("threads", 1),
-    "bandwidth": ("bytes_per_second", 1e9),
-    "memory": ("bytes", MIB),
-}
 
 
 def _seconds(ms: float | None) -> float | None:
@@ -102,7 +96,7 @@ def _partitions(deployment: Deployment) -> Iterator[Metric]:
         values = [name, p.kind, policy, str(p.graphics).lower(), ",".join(p.isolates)]
         layout.add_metric(values, capacity.units)
     yield layout
-    for budget, (unit, scale) in _BUDGET_UNITS.items():
+    for budget, (unit, scale) in METRIC_UNITS.items():
         for side in ("used", "limit"):
             meaning = f"The {budget} budget: {'reserved' if side == 'used' else 'available'}."
             name = f"schedd_budget_{budget}_{side}_{unit}"

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from schedd.client import Unavailable
 from schedd.protocol import topics
-from schedd.transport.addresses import Address
 from schedd.transport.credentials import Broker
 from schedd.transport.mqtt import KEEPALIVE_S, Link
 
@@ -62,12 +61,3 @@ async def measure(broker: Broker, node: str) -> Measured:
         raise Unavailable(f"the broker at {broker.address} does not answer") from None
     finally:
         await link.close()
-
-
-def why_not_free(address: Address) -> str | None:
-    """Why nothing could listen there."""
-    try:
-        socket.create_server((address.host, address.port), family=address.family).close()
-    except OSError as error:
-        return str(error.strerror).partition(" (")[0].lower()
-    return None

@@ -16,7 +16,6 @@ from schedd.config.fields import Name, Section
 from schedd.config.load import load_toml
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
-from schedd.tools.broker import why_not_free
 from schedd.transport import addresses
 from schedd.transport.addresses import UNIX
 
@@ -123,7 +122,9 @@ def _why_shut(url: str, node: str) -> str | None:
             SocketWay(url, node).connect().close()
         except OSError as error:
             return str(error)
-    elif (address := addresses.broker_address(url)).is_loopback and not why_not_free(address):
+    elif (address := addresses.broker_address(url)).is_loopback and not addresses.why_not_free(
+        address
+    ):
         return f"no broker listens on {address}"
     return None
 

@@ -87,3 +87,12 @@ def listen_address(text: str) -> Address:
     if not parts.hostname or not parts.port:
         raise ValueError(f"{text!r} is not an address: write HOST:PORT, such as 127.0.0.1:9464")
     return Address(parts.hostname, parts.port)
+
+
+def why_not_free(address: Address) -> str | None:
+    """Why nothing could listen there."""
+    try:
+        socket.create_server((address.host, address.port), family=address.family).close()
+    except OSError as error:
+        return str(error.strerror).partition(" (")[0].lower()
+    return None

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from schedd.config import Config
 from schedd.errors import ScheddError
-from schedd.tools.broker import Measured, measure, why_not_free
+from schedd.tools.broker import Measured, measure
 from schedd.tools.doctor.findings import Finding
 from schedd.tools.doctor.payloads import Payload, check_packet_limit
+from schedd.transport.addresses import why_not_free
 
 _HELD_BACK_MS = 20  # Linux delays an acknowledgement by 40
 

@@ -7,12 +7,12 @@ from schedd.config import Config, load_config
 from schedd.devices.probe import ProbeFailed, describe_gpu
 from schedd.errors import ScheddError
 from schedd.partitions.layout import only_visible
-from schedd.tools.broker import why_not_free
 from schedd.tools.doctor import clocks, doors, gpu
 from schedd.tools.doctor.findings import Finding
 from schedd.tools.doctor.frameworks import check_frameworks
 from schedd.tools.doctor.payloads import check_shared_memory, payloads_of
 from schedd.tools.finding import Whereabouts, locate, status_of
+from schedd.transport.addresses import why_not_free
 
 Announce = Callable[[str], None]
 

@@ -14,7 +14,7 @@ from schedd.errors import ScheddError
 from schedd.partitions.layout import only_visible
 from schedd.partitions.mig import mig_enabled
 from schedd.partitions.mig.gpu import Gpu
-from schedd.tools.broker import measure, why_not_free
+from schedd.tools.broker import measure
 from schedd.tools.finding import socket_first, status_of
 from schedd.tools.init.writing import Table
 from schedd.transport.addresses import (
@@ -24,6 +24,7 @@ from schedd.transport.addresses import (
     check_name,
     default_node,
     listen_address,
+    why_not_free,
 )
 from schedd.transport.credentials import Broker
 

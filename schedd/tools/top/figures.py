@@ -7,14 +7,9 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from schedd.budgets.units import METRIC_UNITS
 from schedd.protocol.status import Status, WorkloadStatus
 
-_BUDGET_UNITS = {
-    "time": "ratio",
-    "residency": "threads",
-    "bandwidth": "bytes_per_second",
-    "memory": "bytes",
-}
 _GPU_READINGS = ("temperature_celsius", "power_watts", "memory_used_bytes")
 
 
@@ -132,7 +127,7 @@ def _workload(name: str, status: WorkloadStatus, old: Scrape, new: Scrape) -> Wo
 
 def _budgets(partition: str, scrape: Scrape) -> dict[str, Budget]:
     budgets = {}
-    for name, unit in _BUDGET_UNITS.items():
+    for name, (unit, _) in METRIC_UNITS.items():
         used, limit = (
             scrape.total(f"budget_{name}_{side}_{unit}", partition=partition)
             for side in ("used", "limit")
