@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import math
-import multiprocessing
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +13,12 @@ import uvloop
 from schedd.client import Client, JobError, JobExpired, JobRefused, Result, Unavailable
 from schedd.client.asynchronous import Encoding
 from schedd.protocol.messages import Timing
-from schedd.system.processes import tie_to_parent
-from schedd.tensors import Array, sample
+from schedd.tensors import Array, Specs, sample
 from schedd.trials.daemon import TrialDaemon
 from schedd.trials.pacing import on_time
+from schedd.trials.remote import Remote
+
+_LOAD_TIMEOUT_S = 120
 
 
 class Stream(NamedTuple):
@@ -116,47 +115,39 @@ class Throughput:
 @contextlib.contextmanager
 def closed_loop(daemon: TrialDaemon, workload: str) -> Iterator[Throughput]:
     """Keeps the workload busy through `shm`, from another process."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    arguments = (os.getpid(), theirs, daemon.url, daemon.node, workload)
-    process = context.Process(target=_keep_busy, args=arguments)
-    process.start()
-    theirs.close()
     throughput = Throughput()
-    try:
-        ours.recv()
+    with Remote(f"{__name__}:busy_client", daemon.url, daemon.node, workload) as load:
+        load.answer(2 * _LOAD_TIMEOUT_S)
         yield throughput
-        ours.send("stop")
-        throughput.jobs_per_s = ours.recv()
-    except BaseException:
-        process.kill()
-        raise
-    finally:
-        process.join()
+        throughput.jobs_per_s = load.ask("stop", timeout_s=2 * _LOAD_TIMEOUT_S)
 
 
-def _keep_busy(parent: int, pipe: Connection, url: str, node: str, workload: str) -> None:
-    tie_to_parent(parent)
-    finished: list[float] = []
+class _Load:
+    def __init__(self, client: Client, workload: str, specs: Specs) -> None:
+        self._client, self._workload = client, workload
+        self._finished: list[float] = []
+        self._busy = True
+        frames = [share(client, sample(specs, seed)) for seed in (0, 1)]  # one runs, one waits
+        self._loops = [asyncio.create_task(self._repeat(inputs)) for inputs in frames]
 
-    async def repeat(client: Client, seed: int) -> None:
-        specs = (await client.wait_ready()).workloads[workload].inputs
-        inputs = share(client, sample(specs, seed))
-        if seed == 0:
-            pipe.send("running")
-        while not pipe.poll():
+    async def stop(self) -> float:
+        """Gives its jobs a second."""
+        self._busy, finished = False, self._finished
+        await asyncio.gather(*self._loops)
+        during = finished[:-2] if len(finished) > 3 else finished  # two ended after the stop
+        return (len(during) - 1) / (during[-1] - during[0]) if len(during) > 1 else 0
+
+    async def _repeat(self, inputs: Mapping[str, Array]) -> None:
+        while self._busy:
             try:
-                await client.infer(workload, inputs, encoding="shm")
+                await self._client.infer(self._workload, inputs, encoding="shm")
             except (JobRefused, JobExpired):  # a background deadline is no promise
                 await asyncio.sleep(0.01)
                 continue
-            finished.append(time.monotonic())
+            self._finished.append(time.monotonic())
 
-    async def run() -> None:
-        async with Client(url, node=node, timeout_s=120) as client:
-            await asyncio.gather(repeat(client, 0), repeat(client, 1))  # one runs, one waits
 
-    uvloop.run(run())
-    during = finished[:-2] if len(finished) > 3 else finished  # the last two ended after the stop
-    rate = (len(during) - 1) / (during[-1] - during[0]) if len(during) > 1 else 0
-    pipe.send(rate)
+@contextlib.asynccontextmanager
+async def busy_client(url: str, node: str, workload: str) -> AsyncIterator[_Load]:
+    async with Client(url, node=node, timeout_s=_LOAD_TIMEOUT_S) as client:
+        yield _Load(client, workload, (await client.wait_ready()).workloads[workload].inputs)
