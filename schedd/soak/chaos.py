@@ -1,16 +1,13 @@
 """The faults that a soak injects. Each is aimed at the soak's own daemon and broker."""
 
 import contextlib
-import signal
 import time
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
 
 import psutil
-import tomli_w
 
 from schedd.client import BlockingClient
 from schedd.errors import ScheddError
@@ -76,11 +73,7 @@ class Chaos:
         self._send_config(self._cast.varied(self._random))
 
     def _send_config(self, changes: Mapping[str, Any]) -> None:
-        path = self._daemon.config_path
-        draft = path.with_suffix(".new")
-        draft.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | dict(changes)))
-        draft.replace(path)
-        self._daemon.process.send_signal(signal.SIGHUP)
+        self._daemon.send_config(changes)
         self.injected["reloads"] += 1
 
     def _kill(self, process: psutil.Process | None, counted_as: str) -> None:

@@ -36,13 +36,18 @@ class TrialDaemon:
     def log(self) -> str:
         return self.config_path.with_suffix(".log").read_text(errors="replace")
 
+    def send_config(self, changes: Mapping[str, Any]) -> None:
+        """Changes the config's top-level keys. An earlier reload never reads half a file."""
+        path, draft = self.config_path, self.config_path.with_suffix(".new")
+        draft.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | dict(changes)))
+        draft.replace(path)
+        self.process.send_signal(signal.SIGHUP)
+
     def reload(self, timeout_s: float = math.inf, /, **changes: Any) -> Status:
-        """Changes the config's top-level keys, and waits for the verdict."""
+        """Sends the changes, and waits for the verdict."""
         with BlockingClient(self.url, node=self.node) as client:
             before = client.wait_ready().reload
-            settings = tomllib.loads(self.config_path.read_text()) | changes
-            self.config_path.write_text(tomli_w.dumps(settings))
-            self.process.send_signal(signal.SIGHUP)
+            self.send_config(changes)
             give_up = time.monotonic() + timeout_s
             while self._lives_before(give_up):
                 if (status := client.status) and status.reload not in (None, before):
