@@ -182,8 +182,7 @@ class Client:
         """Waits for an external workload's turn, and keeps less urgent work paused in the block."""
         session, timeout_s = self._session, timeout_s or self.timeout_s
         wish = Wish(workload, {}, deadline_ms, encoding="hold")
-        if not session.has_room:
-            await session.wait_for_room(timeout_s)
+        await session.wait_for_room(timeout_s)
         call, refused = self._calls.make(wish, session.status, session.pooled), False
         try:
             try:
@@ -203,8 +202,7 @@ class Client:
 
     async def _run(self, wish: Wish, timeout_s: float) -> Result:
         session = self._session
-        if not session.has_room:
-            await session.wait_for_room(timeout_s)
+        await session.wait_for_room(timeout_s)
         call = self._calls.make(wish, session.status, session.pooled)
         try:
             inbox = session.open(call.job, call.encoding, call.payload)

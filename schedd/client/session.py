@@ -104,13 +104,10 @@ class Session:
         except TimeoutError:
             raise self.timed_out(timeout_s) from None
 
-    @property
-    def has_room(self) -> bool:
-        """A job may be sent at once."""
-        return not self._in_line and self._has_room()
-
     async def wait_for_room(self, timeout_s: float) -> None:
         """The caller must open its job before it next yields."""
+        if not self._in_line and self._has_room():
+            return
         self._in_line += 1
         try:
             async with asyncio.timeout(timeout_s), self._line:

@@ -54,8 +54,7 @@ async def _parts(
     status = await session.until(lambda _: session.serving, timeout_s)
     if (served := status.workloads.get(wish.workload)) and served.streams and not session.pooled:
         await session.until(lambda _: session.way.guard(jobs), timeout_s)
-    if not session.has_room:
-        await session.wait_for_room(timeout_s)
+    await session.wait_for_room(timeout_s)
     call, count, has_outcome = calls.make(wish, session.status, session.pooled), 0, False
     try:
         inbox = session.open(call.job, call.encoding, call.payload)
