@@ -9,8 +9,7 @@ import uvloop
 from amqtt.broker import Broker
 
 from schedd.daemon.relay_messages import DIRECT_BYTES, DIRECT_SUFFIX
-from schedd.system.descriptors import reserve_descriptors
-from schedd.system.processes import tie_to_parent
+from schedd.system.processes import begin_as_child
 
 
 class _Payload(bytes):
@@ -58,7 +57,6 @@ async def _serve(bind: str) -> None:
 
 
 if __name__ == "__main__":
-    tie_to_parent(int(sys.argv[1]))
-    reserve_descriptors()
+    begin_as_child()
     logging.disable()  # amqtt logs a client's every coming and going as an error
     uvloop.run(_serve(sys.argv[2]))

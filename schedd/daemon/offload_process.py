@@ -25,9 +25,8 @@ from schedd.daemon.offload_messages import (
 )
 from schedd.protocol import image_encoding, json_encoding, segments, tensors_encoding
 from schedd.protocol.messages import MAX_DETAIL_LENGTH, BadInput
-from schedd.system.descriptors import reserve_descriptors
 from schedd.system.logs import log_to_stderr
-from schedd.system.processes import tie_to_parent
+from schedd.system.processes import begin_as_child
 
 log = logging.getLogger("schedd.helper")
 
@@ -71,8 +70,7 @@ def _serve(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    tie_to_parent(int(sys.argv[1]))
-    reserve_descriptors()
+    begin_as_child()
     log_to_stderr("helper")
     os.nice(int(sys.argv[3]))
     _serve(socket.socket(fileno=int(sys.argv[2])))

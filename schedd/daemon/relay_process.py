@@ -18,9 +18,8 @@ from schedd.daemon import relay_messages as kinds
 from schedd.daemon.relay_messages import Announcement, Setup, State
 from schedd.errors import Undeliverable
 from schedd.protocol import topics
-from schedd.system.descriptors import reserve_descriptors
 from schedd.system.logs import log_to_stderr
-from schedd.system.processes import tie_to_parent
+from schedd.system.processes import begin_as_child
 from schedd.transport import frames
 from schedd.transport.mqtt import Link
 
@@ -132,7 +131,6 @@ async def _serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    tie_to_parent(int(sys.argv[1]))
-    reserve_descriptors()
+    begin_as_child()
     log_to_stderr("relay")
     uvloop.run(_serve(int(sys.argv[2])))

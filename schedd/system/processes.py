@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from schedd.system.descriptors import reserve_descriptors
+
 _PR_SET_PDEATHSIG = 1
 # Importing NumPy would start a thread on each core, and those spin for a tenth of a second.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -19,7 +21,7 @@ _OOM_STEP, _OOM_MOST = 500, 1000
 
 
 class Child:
-    """Runs `module`, which gets this process's id as its first argument for `tie_to_parent`.
+    """Runs `module`, which gets this process's id as its first argument for `begin_as_child`.
 
     The event loop's own way copies the address space, and so stalls the loop for many ms.
     """
@@ -91,6 +93,12 @@ def tie_to_parent(parent_pid: int, on_death: signal.Signals = signal.SIGKILL) ->
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(on_death))
     if os.getppid() != parent_pid:  # it died before the call above
         os._exit(1)
+
+
+def begin_as_child(on_death: signal.Signals = signal.SIGKILL) -> None:
+    """What a `Child`'s module does before it starts any thread."""
+    tie_to_parent(int(sys.argv[1]), on_death)
+    reserve_descriptors()
 
 
 def describe_exit(returncode: int) -> str:

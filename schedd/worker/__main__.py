@@ -11,9 +11,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from schedd.system.descriptors import reserve_descriptors
 from schedd.system.logs import log_to_stderr
-from schedd.system.processes import tie_to_parent
+from schedd.system.processes import begin_as_child
 from schedd.worker.cpu import CpuRunner
 from schedd.worker.lane import Lane
 from schedd.worker.messages import Load, Setup
@@ -26,12 +25,11 @@ _FINISH_S = 1.0
 def main() -> None:
     setup = msgspec.json.decode(sys.argv[2], type=Setup)
     log_to_stderr(f"worker {os.getpid()}")
-    reserve_descriptors()
     sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
     lanes = [Lane(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels]
     signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))
     # A stopped CPU worker could not handle a signal. A GPU worker has gates to open first.
-    tie_to_parent(int(sys.argv[1]), signal.SIGKILL if setup.cores else signal.SIGTERM)
+    begin_as_child(signal.SIGKILL if setup.cores else signal.SIGTERM)
     if setup.cores:
         os.sched_setaffinity(0, setup.cores)
 
