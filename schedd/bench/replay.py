@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
-from schedd.errors import ScheddError
 from schedd.partitions.shares import Want
 from schedd.system.cuda_driver import call, cu
 from schedd.tensors import Array, Arrays
 from schedd.worker.cuda.context import open_context
 from schedd.worker.cuda.graph import Graph
+from schedd.worker.variant import check_alike
 
 _WARM_UP_RUNS = 3
 _TOLERANCE = 2e-2
@@ -126,7 +125,5 @@ class GpuReplay:
         for output in self.outputs:
             output[...] = 0
         self.run()
-        for output, values in zip(self.outputs, expected, strict=True):
-            margin = _TOLERANCE * np.abs(values[np.isfinite(values)]).max(initial=0)
-            if not np.allclose(output.astype(np.float32), values, 0, margin, equal_nan=True):
-                raise ScheddError("a replay gave other outputs than the model did")
+        got, wanted = ({str(n): a for n, a in enumerate(side)} for side in (self.outputs, expected))
+        check_alike(got, wanted, "a replay gave other outputs than the model did", _TOLERANCE)

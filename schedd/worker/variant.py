@@ -78,11 +78,11 @@ class Variant:
                 self._runner.download(self._slot.address + offset, self._base + offset, nbytes)
 
 
-def check_alike(got: Arrays, expected: Arrays, problem: str) -> None:
+def check_alike(got: Arrays, expected: Arrays, problem: str, tolerance: float = _TOLERANCE) -> None:
     """`problem` has a {} for the name of the output that differs."""
     for name, array in expected.items():
         values = array.astype(float)
-        margin = _TOLERANCE * np.abs(values[np.isfinite(values)]).max(initial=0)
+        margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
         if got[name].shape != values.shape or not np.allclose(got[name], values, 0, margin, True):
             raise ScheddError(problem.format(repr(name)))
 
