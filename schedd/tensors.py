@@ -116,6 +116,10 @@ def total_bytes(specs: Specs) -> int:
     return sum(spec.nbytes for spec in specs.values())
 
 
+def total_values(specs: Specs) -> int:
+    return sum(math.prod(spec.shape) for spec in specs.values())
+
+
 def pack(specs: Iterable[TensorSpec], start: int = 0) -> tuple[list[int], int]:
     """Aligned offsets for tensors laid end to end from `start`, and where the last one ends."""
     offsets, end = [], start

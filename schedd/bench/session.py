@@ -20,7 +20,7 @@ from schedd.devices.nvml import optional, session
 from schedd.errors import ScheddError
 from schedd.partitions.layout import only_visible
 from schedd.protocol.status import Status
-from schedd.system.terminal import printable
+from schedd.system.terminal import note
 from schedd.trials import catalog
 from schedd.trials.broker import TrialBroker, trial_broker
 from schedd.trials.catalog import Table
@@ -42,7 +42,7 @@ class Session:
 
     def say(self, text: str) -> None:
         elapsed_s = time.monotonic() - self._began
-        print(f"[{elapsed_s:5.0f} s] {printable(text)}", file=sys.stderr, flush=True)
+        note(f"[{elapsed_s:5.0f} s] {text}")
 
     def write(self, record: Record) -> None:
         record.run = self.run

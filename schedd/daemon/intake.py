@@ -28,7 +28,7 @@ from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.holds import Holds
 from schedd.scheduling.job import Job
 from schedd.scheduling.workload import Workload
-from schedd.tensors import total_bytes
+from schedd.tensors import total_bytes, total_values
 from schedd.transport.frames import Payload
 from schedd.transport.spool import Spool
 
@@ -61,8 +61,9 @@ class Intake:
                 image_encoding.check(model.signature, declared.image)
             except ScheddError as error:
                 raise ScheddError(f"workloads.{name}.{error}") from None
-            specs = [*model.inputs.values(), *model.outputs.values()]
-            large = sum(math.prod(spec.shape) for spec in specs) > INLINE_JSON_VALUES / 8
+            large = (
+                total_values(model.inputs) + total_values(model.outputs) > INLINE_JSON_VALUES / 8
+            )
             if declared.image or (large and declared.deadline_ms):
                 awake: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
                 self._offloads[declared.critical].run(awake, Wake(), None, awake.set_result)

@@ -1,10 +1,8 @@
 """How large a request may be, and how much of a workload's may wait. Pure."""
 
-import math
-
 from schedd.budgets.profile import MIB
 from schedd.protocol.messages import MAX_PARAMS_BYTES, Failure, Reason, describe_inputs
-from schedd.tensors import Signature, total_bytes
+from schedd.tensors import Signature, total_bytes, total_values
 
 SMALL_BYTES = 8 * 1024  # within every limit on a payload
 MAX_PAYLOAD_BYTES = 1024 * MIB
@@ -23,8 +21,7 @@ def arrival_s(size: int) -> float:
 
 def oversized(size: int, encoding: str, signature: Signature) -> Failure | None:
     if encoding == "json":
-        values = sum(math.prod(spec.shape) for spec in signature.inputs.values())
-        limit = values * _JSON_BYTES_PER_VALUE + _SPARE_BYTES
+        limit = total_values(signature.inputs) * _JSON_BYTES_PER_VALUE + _SPARE_BYTES
     else:
         limit = _FIXED.get(encoding) or total_bytes(signature.inputs) + _SPARE_BYTES
     if size <= (limit := min(limit, MAX_PAYLOAD_BYTES)):

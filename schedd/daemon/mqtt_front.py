@@ -8,7 +8,6 @@ import asyncio
 import functools
 import hashlib
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +27,7 @@ from schedd.protocol import pools, topics
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.status import Status
 from schedd.scheduling.workload import Workload
+from schedd.tensors import total_values
 from schedd.transport.credentials import Credentials
 from schedd.transport.frames import Payload
 from schedd.transport.mqtt import MOST_IN_FLIGHT, Link
@@ -213,7 +213,7 @@ def _by_qos(
 def _goes_directly(workload: Workload) -> bool:
     """Steps of a state must all take one way, so those that may be large take the relay's."""
     config = workload.terms.config
-    values = sum(math.prod(spec.shape) for spec in workload.inputs.values())
+    values = total_values(workload.inputs)
     may_be_large = config.image or values * _JSON_BYTES_PER_VALUE > DIRECT_BYTES
     return config.critical and not (config.state and may_be_large) and not workload.streams
 

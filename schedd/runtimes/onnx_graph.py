@@ -34,11 +34,7 @@ class OnnxGraph:
         self.shaped_by_values = _shaped_by_values(self._model.graph, set(self.inputs))
 
         varying = {*source.varying_axes, *((name, 0) for name in self.inputs if source.batched)}
-        labels = {
-            (value.name, axis): dimension.dim_param
-            for value in _given(model.graph)
-            for axis, dimension in enumerate(value.type.tensor_type.shape.dim)
-        }
+        labels = axis_labels(model)
         free = {"", *(labels[axis] for axis in varying)}
         self.fixed_sizes = {
             label: self.inputs[name].shape[axis]
@@ -75,6 +71,15 @@ class OnnxGraph:
 
 def promised_inputs(model: onnx.ModelProto) -> dict[str, Promised]:
     return {value.name: _promised(value) for value in _given(model.graph)}
+
+
+def axis_labels(model: onnx.ModelProto) -> dict[tuple[str, int], str]:
+    """By input and axis. One that has no name has an empty label."""
+    return {
+        (value.name, axis): dimension.dim_param
+        for value in _given(model.graph)
+        for axis, dimension in enumerate(value.type.tensor_type.shape.dim)
+    }
 
 
 def _given(graph: Any) -> list[Any]:

@@ -17,6 +17,10 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def console(*, stderr: bool = False) -> "Console":
     """Every `str` that it prints, in a table or not, is taken literally. Styles need a `Text`."""
     from rich.console import Console
@@ -32,10 +36,6 @@ def console(*, stderr: bool = False) -> "Console":
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal, and a line elsewhere. Call the result when the activity changes."""
     if not sys.stderr.isatty():
-
-        def note(activity: str) -> None:
-            print(printable(activity), file=sys.stderr, flush=True)
-
         note(activity)
         yield note
         return

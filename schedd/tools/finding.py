@@ -17,7 +17,7 @@ from schedd.config.load import load_toml
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
 from schedd.transport import addresses
-from schedd.transport.addresses import UNIX
+from schedd.transport.addresses import UNIX, why_not_free
 
 USUAL_CONFIGS = (Path("schedd.toml"), Path("/etc/schedd/schedd.toml"))
 _ANSWERS_WITHIN_S = 3
@@ -122,9 +122,7 @@ def _why_shut(url: str, node: str) -> str | None:
             SocketWay(url, node).connect().close()
         except OSError as error:
             return str(error)
-    elif (address := addresses.broker_address(url)).is_loopback and not addresses.why_not_free(
-        address
-    ):
+    elif (address := addresses.broker_address(url)).is_loopback and not why_not_free(address):
         return f"no broker listens on {address}"
     return None
 
