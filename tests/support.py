@@ -22,7 +22,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from schedd.client import Client
-from schedd.transport.addresses import broker_address, default_socket
+from schedd.transport.addresses import broker_address, socket_paths
 from schedd.trials.daemon import free_port, trial_daemon
 
 ROOT = Path(__file__).parent.parent
@@ -146,6 +146,11 @@ async def raw_client(daemon, name=None, **options):
     async with aiomqtt.Client("127.0.0.1", broker_address(daemon.url).port, **options) as mqtt:
         await mqtt.subscribe(f"schedd/{daemon.node}/results/+/{name}/#", qos=2)
         yield Raw(daemon, mqtt, name)
+
+
+def default_socket(node):
+    paths = socket_paths(node)
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 class Wire:

@@ -45,11 +45,6 @@ def socket_paths(node: str) -> list[Path]:
     return [folder / f"{node}.sock" for folder in folders]
 
 
-def default_socket(node: str) -> Path:
-    paths = socket_paths(node)
-    return next(filter(os.path.exists, paths), paths[0])
-
-
 class Address(NamedTuple):
     host: str
     port: int

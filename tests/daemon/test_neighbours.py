@@ -17,7 +17,7 @@ from schedd.protocol import topics
 from schedd.protocol.topics import JobId
 from schedd.transport import frames
 from tests.images import saved, scene
-from tests.support import assert_same, connect, metric, model, serving, until
+from tests.support import assert_same, child_running, connect, metric, model, serving, until
 
 WIDE = 2100  # its JSON replies go through the helper
 PICTURES = [scene(32, 32, seed) for seed in range(2)]
@@ -35,8 +35,7 @@ def daemon(mosquitto):
 
 @contextlib.contextmanager
 def helper_held_up(daemon):
-    children = psutil.Process(daemon.process.pid).children()
-    (helper,) = (child for child in children if "offload_process" in " ".join(child.cmdline()))
+    helper = child_running(daemon, "schedd.daemon.offload_process")
     helper.suspend()
     try:
         yield

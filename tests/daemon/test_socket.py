@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 from schedd.client import BlockingClient, Client, Unavailable, session
-from schedd.transport.addresses import default_socket
 from schedd.trials.daemon import trial_daemon
 from tests.support import (
     Mosquitto,
     Wire,
     connect,
+    default_socket,
     eventually,
     external,
     failed_start,
