@@ -1,5 +1,6 @@
 """The keys of a [workloads.NAME] table."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -81,7 +82,7 @@ class WorkloadConfig(Section):
 
     @property
     def state_limit(self) -> int:
-        return (self.max_states or max(_LEAST_STATES, self.sources)) if self.state else 0
+        return self.max_states or max(_LEAST_STATES, self.sources if self.state else 0)
 
     @property
     def signature(self) -> Signature:
@@ -104,6 +105,15 @@ class WorkloadConfig(Section):
     def traits(self, name: str) -> Traits:
         deadline_ns = round(self.deadline_ms * 1e6) if self.deadline_ms else None
         return Traits(name, self.critical, deadline_ns, self.priority, self.weight)
+
+    def with_inner_state(self, attributes: Sequence[str]) -> Self:
+        """For a model that turns out to keep state in itself. Raises ValueError."""
+        if not attributes:
+            return self
+        state = self.state | {name: name for name in attributes}
+        found = self.model_copy(update={"state": state, "max_states": self.state_limit})
+        found._check_state()
+        return found
 
     @field_validator("model")
     @classmethod
@@ -147,13 +157,14 @@ class WorkloadConfig(Section):
         sizes = self.signature.sizes.values()
         for name in {name for size in sizes for name, _ in size.axes} & self.state.keys():
             raise ValueError(f"inputs.{name}: a state keeps its shape: give it numbers only")
+        self._check_state()
+        return self
+
+    def _check_state(self) -> None:
         if self.state and (self.late == "drop" or self.queue == "latest"):
             key = "late" if self.late == "drop" else "queue"
             raise ValueError(f"{key} would skip steps of its state: remove it")
-        if self.max_states and not self.state:
-            raise ValueError("max_states goes with state: remove it")
         if self.state and self.state_limit < self.sources:
             raise ValueError(f"max_states must be at least sources = {self.sources}: raise it")
         if self.batch and (self.state or self.sizes):
             raise ValueError("batch joins jobs of one shape that keep no state: remove it")
-        return self

@@ -108,8 +108,8 @@ class Channel(Executor):
             job.pausable,
             workload.brief,
             workload.polls and workload.waiting.head is not None,
+            state.index if state and state.steps else None,
             state.index if state else None,
-            not (state and state.steps),
             job.request.params if workload.streams and not job.trial else None,
         )
         self._send(command)

@@ -60,6 +60,7 @@ class WorkerProcess:
         for workload, ready in answers.items():
             assert isinstance(ready, Ready)
             workload.signature, workload.outputs = ready.signature, ready.outputs
+            workload.inner_state = ready.inner_state
             workload.slowest, workload.byte_shares = ready.slowest, ready.byte_shares
             workload.streams, workload.polls = ready.profile.streams, polls
             workload.blocking_ms = ready.usual_blocking_ms or ready.execution.blocking_ms

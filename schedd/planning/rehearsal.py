@@ -79,8 +79,9 @@ class Rehearsal:
             for name in filter(models.__contains__, placement):
                 profile = await self._profile(models[name], placement)
                 self._measured.setdefault(name, []).insert(0, profile)
+            found = _with_inner_states(config, models)
             admission = await asyncio.to_thread(
-                admit_from, config, self._supply, first | placement, self._measured, refused
+                admit_from, found, self._supply, first | placement, self._measured, refused
             )
             if admission.placement == placement or admission.blocked:
                 admitted = {name: models[name] for name in admission.admitted if name in models}
@@ -145,6 +146,19 @@ class Rehearsal:
         loaded = await self._load(placement, neighbours, twin=name if as_twin else "")
         aggressors = [loaded[_aggressor_on(other)] for other in neighbours]
         return await self._profiler.beside(loaded[_twin_of(name) if as_twin else name], aggressors)
+
+
+def _with_inner_states(config: Config, models: Mapping[str, Workload]) -> Config:
+    """What a run changes in a model is served as `state` is."""
+    workloads = dict(config.workloads)
+    for name in workloads.keys() & models.keys():
+        try:
+            workloads[name] = workloads[name].with_inner_state(inner := models[name].inner_state)
+        except ValueError as error:
+            raise ScheddError(
+                f"workloads.{name}: it keeps a state in {', '.join(inner)}, and {error}"
+            ) from None
+    return config.model_copy(update={"workloads": workloads})
 
 
 def _twin_of(name: str) -> str:

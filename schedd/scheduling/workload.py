@@ -34,6 +34,7 @@ class Workload:
         self.signature = Signature()
         self.outputs: Specs = {}
         self.streams = False
+        self.inner_state: Sequence[str] = ()
         self.batches: Sequence[int] = (1,)  # ascending
         self.byte_shares: Sequence[float] = (1,)  # of each variant, against the profiled one
         self.slowest: tuple[int, Specs] = 0, {}  # the variant to profile, and its inputs

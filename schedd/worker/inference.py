@@ -32,7 +32,7 @@ class Inference:
             Variant(m, runner, self._slot, base, load.state) for m in models
         ]
         self._recurrence = (
-            Recurrence(runner, model, load.state, load.max_states) if load.state else None
+            Recurrence(runner, model, load.state, 2 * load.max_states) if load.state else None
         )
         self._feeder = Feeder(runner, variants[0], overlaps=not self._batched)
 
@@ -67,7 +67,7 @@ class Inference:
         variant, recurrence = self._variants[run.variant], self._recurrence
         self._feeder.feed(variant, run)
         if recurrence:
-            recurrence.recall(variant, None if run.from_zeros else run.state)
+            recurrence.recall(variant, run.read_state)
         on_host = variant.launch_pausably() if run.pausable else variant.launch()
         if on_host is None:
             done = Done(variant.outputs) if run.variant and not self._batched else _AS_READY
@@ -77,8 +77,8 @@ class Inference:
             if recurrence:
                 on_host = recurrence.take_from_host(variant, self._slot, on_host)
             done = Done(self._slot.spill(on_host), spilled=True)
-        if recurrence and run.state is not None:
-            recurrence.keep(variant, run.state)
+        if recurrence and run.write_state is not None:
+            recurrence.keep(variant, run.write_state)
         return done
 
     def stage(self, stage: Stage) -> None:

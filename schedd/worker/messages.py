@@ -70,8 +70,8 @@ class Run(_Message):
     pausable: bool
     spin: bool  # wait for the GPU on a core, which answers sooner
     more: bool  # another is waiting
-    state: int | None
-    from_zeros: bool
+    read_state: int | None  # None starts afresh. There are two places for each of `max_states`
+    write_state: int | None
     params: bytes | None  # None in a trial
 
 
@@ -94,6 +94,7 @@ class Ready(_Message):
     byte_shares: list[float]
     usual_blocking_ms: float | None = None  # if less than at its worst
     overlaps: bool = False  # whether it takes `Stage`
+    inner_state: tuple[str, ...] = ()  # the model's own attributes that a run changes
 
 
 class Failed(_Message):
