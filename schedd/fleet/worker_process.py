@@ -52,13 +52,15 @@ class WorkerProcess:
         for workload in self._channels:
             await self._ask(workload, self._assignment.loads[workload.name])
 
-    async def warm(self) -> None:
+    async def warm(self) -> dict[str, Ready]:
         """No workload serves until all are warm: a capture would disturb its neighbour's jobs."""
         assert self._process is not None
         answers = {workload: await self._ask(workload, Warm()) for workload in self._channels}
         polls = not self._assignment.cores and len(os.sched_getaffinity(0)) >= _CORES_TO_SPARE
+        readied = {}
         for workload, ready in answers.items():
             assert isinstance(ready, Ready)
+            readied[workload.name] = ready
             workload.signature, workload.outputs = ready.signature, ready.outputs
             workload.inner_state = ready.inner_state
             workload.slowest, workload.byte_shares = ready.slowest, ready.byte_shares
@@ -69,6 +71,7 @@ class WorkerProcess:
             workload.execution, workload.worker_pid = ready.execution, self._process.pid
             workload.profile = workload.profile or ready.profile
             workload.executor, workload.problem = self._channels[workload], None
+        return readied
 
     async def watch(self) -> None:
         """Returns once the process is of no more use, with its jobs answered."""
