@@ -1,10 +1,11 @@
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from schedd.cli.common import AsJson, Record
-from schedd.cli.output import progress, report
+from schedd.cli.output import note, progress, report
 
 
 def _repeated(name: str, metavar: str, meaning: str) -> Any:
@@ -13,6 +14,19 @@ def _repeated(name: str, metavar: str, meaning: str) -> Any:
 
 def _address(metavar: str, variable: str, meaning: str) -> Any:
     return typer.Option(metavar=metavar, envvar=variable, help=meaning)
+
+
+def _ask_pixels(name: str) -> str | None:
+    from schedd.tools.init.images import PIXELS
+
+    note(
+        f"{name} takes an image, but does not say how its pixels are scaled. Give what it was\n"
+        "trained on: imagenet is 0..1 with ImageNet's mean and std. If unknown, it refuses images."
+    )
+    question, answer = f"Pixels ({', '.join(PIXELS)})", ""
+    while answer not in (*PIXELS, "unknown"):
+        answer = typer.prompt(question, "unknown", err=True).strip().lower()
+    return answer if answer in PIXELS else None
 
 
 def init(
@@ -32,6 +46,10 @@ def init(
     inputs: Annotated[
         list[str] | None,
         _repeated("--input", "[NAME.]INPUT=TENSOR", "An input, as in image=uint8:1x224x224x3."),
+    ] = None,
+    pixels: Annotated[
+        list[str] | None,
+        _repeated("--pixels", "[NAME=]KIND", "Their scale: imagenet, 0..1, -1..1 or 0..255."),
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -67,10 +85,11 @@ def init(
         rates=rates or (),
         deadlines=deadlines or (),
         inputs=inputs or (),
+        pixels=pixels or (),
         settings=settings or (),
     )
     doors = machine.Doors(node, broker, metrics)
     order = drafting.Order(wishes, output, force, device, record, mig, doors)
-    with progress("Looking at the device") as announce:
-        written = drafting.write_config(order, announce)
+    attended = sys.stdin.isatty() and sys.stderr.isatty() and not as_json
+    written = drafting.write_config(order, progress, _ask_pixels if attended else lambda _: None)
     report(as_json, written._asdict(), summary.as_text(written, record))

@@ -3,12 +3,14 @@
 from schedd.budgets.admission import Admission
 from schedd.budgets.options import admit_from
 from schedd.budgets.supply import Supply
-from schedd.config import Config
+from schedd.config import Config, WorkloadConfig
 from schedd.errors import ScheddError
 from schedd.fleet.assignments import source_of
 from schedd.kernels import check_kernel
 from schedd.partitions.layout import place
 from schedd.planning.store import ProfileStore, model_key
+from schedd.protocol import image_encoding
+from schedd.tensors import Signature
 
 
 def admit_on_paper(config: Config, supply: Supply) -> Admission:
@@ -17,6 +19,14 @@ def admit_on_paper(config: Config, supply: Supply) -> Admission:
     return admit_from(
         config, supply, place(config, supply.partitions), known, unfit(config, supply)
     )
+
+
+def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:
+    sent = {key: spec for key, spec in signature.inputs.items() if key not in workload.state}
+    try:
+        image_encoding.check(Signature(sent, signature.sizes), workload.image)
+    except ScheddError as error:
+        raise ScheddError(f"workloads.{name}.{error}") from None
 
 
 def model_keys(config: Config) -> dict[str, str]:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 
 # Stands in for the reader, who waits for the daemon's log line, and then for some frames.
@@ -37,7 +39,9 @@ def test_the_pages_commands_work():
             if shell.returncode != 0:
                 os.killpg(shell.pid, signal.SIGKILL)
     assert shell.returncode == 0, out
-    assert re.search(r"scores: float32\[1, 3\]\n  \[\[0\.99\d*, 0\. *, 0\. *\]\]", out), out
+    scores = re.search(r"scores: float32\[1, 3\]\n  \[\[(.*)\]\]", out)[1].split(",")
+    red = [(1 - 0.485) / 0.229, -0.456 / 0.224, -0.406 / 0.225]
+    assert list(map(float, scores)) == pytest.approx(red, abs=0.03), out
     assert "detect*" in out and "Applied." in out
     assert Path("camera.log").read_text().startswith("{'scores': 0}\n" * 10)
     events = json.loads(Path("trace.json").read_text())["traceEvents"]

@@ -1,19 +1,24 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 from onnx import helper
+from PIL import Image
 
 from schedd.config import load_config
 from schedd.devices import load_record
 from schedd.devices.probe import ProbeFailed
 from schedd.kernels import check_kernel
+from schedd.protocol.image_encoding import decode_request
+from schedd.protocol.messages import BadInput
 from schedd.tools.init import machine
 from tests import tensorrt_stand_in
+from tests.images import saved
 from tests.kernels import samples
 from tests.mig import rig
 from tests.support import Mosquitto
@@ -74,7 +79,7 @@ def guessed(report):
 
 
 def test_without_a_gpu_it_says_so_and_states_its_guesses(run, colours):
-    done = run("init", colours, "--rate", 30, "--deadline", 20)
+    done = run("init", colours, "--rate", 30, "--deadline", 20, "--pixels", "0..1")
     assert "No GPU was found, so this config is for the CPU" in done.out
     assert "float32[?, 3, ?, ?], so each ? is a guess" in done.out
     config = load_config(Path("schedd.toml"))
@@ -82,7 +87,7 @@ def test_without_a_gpu_it_says_so_and_states_its_guesses(run, colours):
     assert (config.device.id, config.broker.embedded) == ("cpu", True)
     assert (workload.class_, workload.rate_hz, workload.deadline_ms) == ("critical", 30, 20)
     assert shapes(workload) == {"image": "float32[1, 3, 224, 224]"}
-    assert Path("schedd.toml").read_text().count("# GUESS: ") == 3
+    assert Path("schedd.toml").read_text().count("# GUESS: ") == 2
 
 
 def test_what_is_offered_in_comments_is_valid(run, colours):
@@ -101,6 +106,7 @@ def test_options_go_to_the_workload_that_they_name(init, colours):
     config, report = init(
         *(colours, "my sum.onnx", "again=colours.onnx", colours),
         *("--rate", "again=50", "--input", "my-sum.a=float32:2x7", "--set", "again.sources=2"),
+        *("--pixels", "colours-2=0..255"),
         *("--set", "image.resize=crop", "--set", "image.mean=[0.5, 0.5, 0.5]"),
     )
     first, added, again, second = config.workloads.values()
@@ -108,7 +114,7 @@ def test_options_go_to_the_workload_that_they_name(init, colours):
     assert (first.critical, first.image.resize, first.image.mean) == (False, "crop", [0.5] * 3)
     assert shapes(added) == {"a": "float32[2, 7]", "b": "float32[2, 7]"}
     assert (again.rate_hz, again.deadline_ms, again.sources) == (50, 20, 2)
-    assert second.image.resize == "stretch"
+    assert (second.image.resize, second.image.scale, again.image) == ("stretch", 1, None)
     assert sum(guess["table"] == "workloads.colours" for guess in report["guesses"]) == 1
 
 
@@ -126,8 +132,48 @@ def test_options_go_to_the_workload_that_they_name(init, colours):
 def test_free_dimensions_get_usual_sizes(init, shape, dtype, expected, is_image):
     name = 'in.1 "\x1b[2J\n'
     save_onnx(Path("m.onnx"), {name: shape}, ["y"], [helper.make_node("Abs", [name], ["y"])], dtype)
-    workload = init("m.onnx")[0].workloads["m"]
-    assert (workload.inputs[name].shape, workload.image is not None) == (expected, is_image)
+    assert init("m.onnx")[0].workloads["m"].inputs[name].shape == expected
+    assert ("image.resize" in Path("schedd.toml").read_text()) == is_image
+
+
+def of_a_red_picture(config):
+    (workload,) = config.workloads.values()
+    payload = saved(Image.new("RGB", (64, 48), (255, 0, 51)))
+    (pixels,) = decode_request(payload, workload.signature, workload.image).inputs.values()
+    return pixels[0, :, 9, 9].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--pixels", "imagenet"], [0.515 / 0.229, -0.456 / 0.224, -0.206 / 0.225]),
+        (["--pixels", "0..1"], [1, 0, 0.2]),
+        (["--pixels", "-1..1"], [1, -1, -0.6]),
+        (["--pixels", "colours=0..255", "--set", "image.channels=bgr"], [51, 0, 255]),
+        (["--set", "image.std=0.5"], [2, 0, 0.4]),
+    ],
+)
+def test_pixels_are_scaled_as_it_is_told(init, colours, options, expected):
+    assert of_a_red_picture(init(colours, *options)[0]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_images_are_refused_when_nobody_says_how_pixels_are_scaled(init, colours):
+    config, report = init(colours)
+    assert any("--pixels colours=KIND" in note for note in report["notes"])
+    with pytest.raises(BadInput, match=r"add image\.scale"):
+        of_a_red_picture(config)
+
+
+@pytest.mark.parametrize(("typed", "mean"), [("yes\n-1..1\n", [0.5]), ("\n", None)])
+def test_on_a_terminal_it_asks(colours, typed, mean):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, typed.encode())
+    command = [sys.executable, "-m", "schedd", "init", colours, "--device", "cpu"]
+    subprocess.run(command, stdin=terminal, stderr=terminal, check=True, timeout=60)
+    os.close(terminal)
+    os.close(keyboard)
+    image = load_config(Path("schedd.toml")).workloads["colours"].image
+    assert (image and image.mean) == mean
 
 
 def test_it_overwrites_only_when_told(run, colours):
@@ -161,6 +207,10 @@ def test_a_config_in_another_folder_finds_its_model(init, colours):
         (["colours.onnx", "--input", "image=float32:1x4x8x8"], "the model takes"),
         (["colours.onnx", "--input", "imag=float32:1x3x8x8"], "did you mean 'image'"),
         (["colours.onnx", "--set", "image=3", "--set", "image.mean=1"], "overwrite"),
+        (["colours.onnx", "--pixels", "0-1"], "write imagenet or 0..1"),
+        (["colours.onnx", "--set", "image.resize=crop"], "give --pixels"),
+        (["colours.onnx", "--set", "image.mean=[123, 116, 103]"], "add scale = 1"),
+        (["colours.onnx", "--pixels", "0..1", "--input", "image=float32:2x3x8x8"], "not one image"),
         (["colours.onnx", "--device", "cuda:0"], "no usable GPU (no driver)"),
         (["colours.onnx", "--device", "gpu"], "not a device"),
         (["colours.onnx", "--broker", "localhost"], "not a broker URL"),
@@ -261,7 +311,7 @@ def test_hub_models_take_their_preprocessors_settings(init):
     assert report["guesses"] == []  # so each table gave its processor's values
 
 
-def test_a_preprocessor_that_a_table_cannot_match_is_pointed_out(init):
+def test_a_preprocessor_that_a_table_cannot_match_is_not_approximated(init):
     import transformers
 
     transformers.EfficientNetConfig(image_size=64).save_pretrained("net")
@@ -269,8 +319,9 @@ def test_a_preprocessor_that_a_table_cannot_match_is_pointed_out(init):
     transformers.EfficientNetImageProcessorPil(size=size, rescale_offset=True).save_pretrained(
         "net"
     )
-    (guess,) = init("hf:net")[1]["guesses"]
-    assert "its values differ" in guess["why"]
+    assert init("hf:net")[0].workloads["net"].image is None
+    told, _ = init("hf:net", "--force", "--pixels", "0..1")
+    assert of_a_red_picture(told) == pytest.approx([1, 0, 0.2])
 
 
 def test_text_models_stream_or_get_a_length(init):

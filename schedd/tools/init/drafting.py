@@ -3,6 +3,8 @@
 import os
 import tomllib
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +13,15 @@ from pydantic import ValidationError
 from schedd.config import Config
 from schedd.config.load import check_document
 from schedd.errors import ScheddError
+from schedd.planning.desk import check_image
 from schedd.tools import files
 from schedd.tools.doctor.frameworks import check_frameworks
 from schedd.tools.doctor.gpu import check_driver
 from schedd.tools.finding import locate, status_of
+from schedd.tools.init.images import PIXELS
 from schedd.tools.init.machine import Doors, Note, choose_device, choose_doors
 from schedd.tools.init.wishes import Wish
-from schedd.tools.init.workloads import workload_table
+from schedd.tools.init.workloads import read_model, workload_table
 from schedd.tools.init.writing import Table, as_toml, line
 
 
@@ -39,7 +43,11 @@ class Written(NamedTuple):
     guesses: list[dict[str, str]]
 
 
-def write_config(order: Order, announce: Callable[[str], None]) -> Written:
+def write_config(
+    order: Order,
+    working: Callable[[str], AbstractContextManager[object]],
+    ask_pixels: Callable[[str], str | None],
+) -> Written:
     path, afar = order.path, order.record is not None
     files.check_writable(path)
     if os.path.lexists(path) and not order.overwrite:
@@ -48,25 +56,40 @@ def write_config(order: Order, announce: Callable[[str], None]) -> Written:
         )
     notes: list[str] = []
     try:
-        device = choose_device(order.device, order.record, notes.append, mig=order.mig)
+        with working("Looking at the device"):
+            device = choose_device(order.device, order.record, notes.append, mig=order.mig)
     except ValidationError:
         raise ScheddError(f'{order.device!r} is not a device: write "cuda:0" or "cpu"') from None
     if not afar:  # an engine is opened on the GPU, by this process
         os.environ.update(device.environment)
+
+    def pixels_of(name: str) -> str | None:
+        if not (answer := ask_pixels(name)):
+            notes.append(
+                f"{name} will refuse images, since how its pixels are scaled is not known. Run "
+                f"this again with --force and --pixels {name}=KIND, which is "
+                f"{' or '.join(PIXELS)}, or fill in its image lines."
+            )
+        return answer
+
     workloads = []
     for name, wish in order.wishes.items():
-        announce(f"Reading {wish.model}")
-        workloads.append(workload_table(name, wish, device.gpu, afar=afar))
+        with working(f"Reading {wish.model}"):
+            draft = read_model(wish, device.gpu, afar=afar)
+        workloads.append(workload_table(name, wish, draft, partial(pixels_of, name), afar=afar))
     node, doors = _doors_in_use(path, notes.append) or choose_doors(
         order.doors, notes.append, afar=afar
     )
     text = as_toml([_top(node, path), *device.tables, *doors, *workloads])
     config = check_document(tomllib.loads(text), path, Config)
+    for name, workload in config.workloads.items():
+        if workload.inputs:
+            check_image(name, workload, workload.signature)
     if device.gpu:
         findings = list(check_driver(device.gpu))
         if not afar:
-            announce("Checking that the frameworks can use the GPU")
-            findings += check_frameworks(config, config.device.gpu_index)
+            with working("Checking that the frameworks can use the GPU"):
+                findings += check_frameworks(config, config.device.gpu_index)
         notes += (f"To mend first: {f.detail}: {f.mend}." for f in findings if f.mend)
     files.write(path, text.encode(), overwrite=order.overwrite)
     guesses = [

@@ -8,6 +8,7 @@ from typing import Any
 from schedd.errors import ScheddError, suggest
 from schedd.tensors import DTYPES, TensorSpec
 from schedd.tools.assignments import assignment
+from schedd.tools.init.images import PIXELS
 from schedd.tools.inspection.draft import Key
 from schedd.transport.addresses import NAME
 
@@ -17,6 +18,7 @@ class Wish:
     model: str
     inputs: dict[str, TensorSpec] = field(default_factory=dict)
     settings: dict[Key, Any] = field(default_factory=dict)
+    pixels: str | None = None
 
 
 def read_wishes(
@@ -25,6 +27,7 @@ def read_wishes(
     rates: Sequence[str] = (),
     deadlines: Sequence[str] = (),
     inputs: Sequence[str] = (),
+    pixels: Sequence[str] = (),
     settings: Sequence[str] = (),
 ) -> dict[str, Wish]:
     """An option that names no workload is for the first."""
@@ -34,11 +37,19 @@ def read_wishes(
         wishes[name] = Wish(model)
     first = next(iter(wishes))
 
+    def addressed(text: str) -> tuple[Wish, str]:
+        name, _, value = text.rpartition("=")
+        if name and name not in wishes:
+            raise ScheddError(f"no workload is called {name!r}; {suggest(name, wishes)}")
+        return wishes[name or first], value
+
     for key, values in (("rate_hz", rates), ("deadline_ms", deadlines)):
-        for name, _, number in (text.rpartition("=") for text in values):
-            if name and name not in wishes:
-                raise ScheddError(f"no workload is called {name!r}; {suggest(name, wishes)}")
-            wishes[name or first].settings[key,] = _positive(key, number)
+        for wish, number in map(addressed, values):
+            wish.settings[key,] = _positive(key, number)
+    for wish, kind in map(addressed, pixels):
+        if kind not in PIXELS:
+            raise ScheddError(f"{kind!r} cannot be --pixels: write {' or '.join(PIXELS)}")
+        wish.pixels = kind
 
     def owned(key: str) -> tuple[Wish, str]:
         name, dot, rest = key.partition(".")

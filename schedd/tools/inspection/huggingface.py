@@ -10,7 +10,7 @@ from schedd.runtimes.base import Source
 from schedd.runtimes.huggingface import checkpoint_of, generates_text, read_config
 from schedd.tensors import TensorSpec
 from schedd.tools.inspection.draft import IMAGE_SIDE, SEQUENCE_LENGTH, Draft
-from schedd.tools.inspection.preprocessor import image_table, input_size, unlikeness
+from schedd.tools.inspection.preprocessor import image_table, input_size, scales_alike, unlikeness
 
 _AUDIO_SAMPLES = 16_000
 
@@ -27,9 +27,11 @@ def inspect(source: Source, gpu: DeviceRecord | None) -> Draft:
     draft = Draft(dict(source.inputs)) if source.inputs else _inputs(main, config, processor)
     if processor and list(draft.inputs) == ["pixel_values"]:
         table = image_table(processor)
-        draft.settings |= {("image", key): value for key, value in table.items()}
-        if problem := unlikeness(processor, table, draft.inputs["pixel_values"]):
+        if not scales_alike(processor, table):
+            table = {k: value for k, value in table.items() if k not in ("scale", "mean", "std")}
+        elif problem := unlikeness(processor, table, draft.inputs["pixel_values"]):
             draft.guesses["image", "resize"] = problem
+        draft.settings |= {("image", key): value for key, value in table.items()}
     return draft
 
 

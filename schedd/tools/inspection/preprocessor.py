@@ -9,7 +9,7 @@ from PIL import Image
 
 from schedd.config.image import ImageConfig
 from schedd.protocol.image_encoding import decode_request
-from schedd.tensors import Signature, TensorSpec
+from schedd.tensors import Array, Signature, TensorSpec
 
 _CROPS_BELOW = 384  # a processor with crop_pct stretches from this size up
 _TOLERANCE = 0.005  # of the range of the values, on average
@@ -46,16 +46,32 @@ def image_table(processor: Any) -> dict[str, Any]:
     return table
 
 
-def unlikeness(processor: Any, table: dict[str, Any], spec: TensorSpec) -> str | None:
-    """Processors have steps of their own, so both ways are tried on one picture."""
-    blotches = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
-    picture, file = Image.fromarray(blotches).resize((640, 480)), io.BytesIO()
-    picture.save(file, "PNG")
+def scales_alike(processor: Any, table: dict[str, Any]) -> bool:
+    """Processors have steps of their own. On one colour, only those that scale pixels show."""
+    scaling = {key: table[key] for key in ("scale", "mean", "std", "channels") if key in table}
+    picture = Image.new("RGB", (64, 64), (250, 120, 10))
     theirs = np.asarray(processor(picture)["pixel_values"][0])
-    request = decode_request(file.getvalue(), Signature({"": spec}), ImageConfig(**table))
-    ours = request.inputs[""][0]
+    if theirs.ndim != 3 or len(theirs) != 3:
+        return False
+    ours = _decoded(picture, scaling, TensorSpec("float32", (1, 3, 64, 64)))[:, 0, 0]
+    centre = theirs[:, theirs.shape[1] // 2, theirs.shape[2] // 2]
+    return bool(np.abs(ours - centre).max() <= _TOLERANCE * np.ptp(centre))
+
+
+def unlikeness(processor: Any, table: dict[str, Any], spec: TensorSpec) -> str | None:
+    """How the two ways differ in resizing one picture."""
+    blotches = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+    picture = Image.fromarray(blotches).resize((640, 480))
+    theirs = np.asarray(processor(picture)["pixel_values"][0])
+    ours = _decoded(picture, table, spec)
     if ours.shape != theirs.shape:
         return f"the preprocessor makes {list(theirs.shape)} of a 640 x 480 picture, not this size"
     if np.abs(ours - theirs).mean() > _TOLERANCE * np.ptp(theirs):
         return "the preprocessor has a step that this table lacks, so its values differ"
     return None
+
+
+def _decoded(picture: Image.Image, table: dict[str, Any], spec: TensorSpec) -> Array:
+    picture.save(file := io.BytesIO(), "PNG")
+    request = decode_request(file.getvalue(), Signature({"": spec}), ImageConfig(**table))
+    return np.asarray(request.inputs[""][0])
