@@ -14,6 +14,7 @@ from schedd.fleet.assignments import Assignment
 from schedd.fleet.channel import Channel
 from schedd.protocol.messages import Failure, Reason
 from schedd.scheduling.dispatcher import Dispatcher
+from schedd.scheduling.job import Job
 from schedd.scheduling.workload import Workload
 from schedd.system import processes
 from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Setup, Warm
@@ -46,7 +47,9 @@ class WorkerProcess:
             msgspec.json.encode(setup).decode(),
             fds=[descriptor for pair in pairs for descriptor in pair],
             env=self._assignment.environment,
+            on_death=signal.SIGKILL if setup.cores else signal.SIGTERM,  # to open its gates
         )
+        self._exit_watch = asyncio.create_task(self._notice_exit(self._process))
         for channel in self._channels.values():
             channel.far_end.close()
         for workload in self._channels:
@@ -75,11 +78,20 @@ class WorkerProcess:
 
     async def watch(self) -> None:
         """Returns once the process is of no more use, with its jobs answered."""
+        excused: dict[Job, float] = {}  # how much of its run time is not held against it
         while not self._lost.done():
+            due_ns = time.monotonic_ns() + _WATCH_S * 1e9
             await asyncio.wait([self._lost], timeout=_WATCH_S)
-            for workload in self._channels:
-                job, limit_s = workload.running, _hang_limit_s(workload)
-                if job and job.run_ns(time.monotonic_ns()) - job.progress_ns > limit_s * 1e9:
+            now = time.monotonic_ns()
+            away_ns = max(0, now - due_ns)  # the daemon was suspended, and could read no answer
+            running = {w.running: w for w in self._channels if w.running}
+            excused = {
+                job: min(max(excused.get(job, 0), job.progress_ns) + away_ns, job.run_ns(now))
+                for job in running
+            }
+            for job, workload in running.items():
+                limit_s = _hang_limit_s(workload)
+                if job.run_ns(now) - excused[job] > limit_s * 1e9:
                     cause = f"hung: a job of {workload.name} ran past hang_s = {limit_s:g}"
                     self._lose(cause, workload)
 
@@ -114,6 +126,12 @@ class WorkerProcess:
             raise ScheddError(f"workloads.{workload.name}: {model}: {answer.detail}")
         self.suspects = set()
         return answer
+
+    async def _notice_exit(self, process: processes.Child) -> None:
+        """Its sockets do not tell, if a fork that has left its process group holds them open."""
+        await process.wait()
+        await asyncio.wait([self._lost], timeout=_WATCH_S)  # its last answers come first
+        self._lose(None)
 
     def _pause_loading(self, paused: bool) -> None:
         if self._assignment.cores:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from schedd.system import watchdog
 from schedd.system.descriptors import reserve_descriptors
 
 _PR_SET_PDEATHSIG = 1
@@ -24,14 +27,21 @@ class Child:
     """Runs `module`, which gets this process's id as its first argument for `begin_as_child`.
 
     The event loop's own way copies the address space, and so stalls the loop for many ms.
+    The processes that it starts end with it, and all of them get `on_death` if this one dies.
     """
 
     def __init__(
-        self, module: str, *arguments: str, fds: Sequence[int] = (), env: Mapping[str, str] = {}
+        self,
+        module: str,
+        *arguments: str,
+        fds: Sequence[int] = (),
+        env: Mapping[str, str] = {},
+        on_death: signal.Signals = signal.SIGKILL,
     ) -> None:
         self._process = subprocess.Popen(
-            (sys.executable, "-P", "-m", module, str(os.getpid()), *arguments),
+            (sys.executable, "-Pu", "-m", module, str(os.getpid()), *arguments),
             stdin=subprocess.DEVNULL,
+            stdout=2,  # what a model prints is for the log, and no part of a command's result
             pass_fds=fds,
             env={**_ONE_THREAD, **os.environ, **env},
             # If we die while it is stopped and not yet tied to us, the kernel hangs up on it.
@@ -41,7 +51,15 @@ class Child:
         set_expendable(self.pid, expendable=True)
         ended: Future[int] = Future()
         self._ended = asyncio.wrap_future(ended)
-        threading.Thread(target=lambda: ended.set_result(self._process.wait()), daemon=True).start()
+        near, far = _dead_mans_switch(self.pid, on_death)
+
+        def reap() -> None:
+            with near, far, contextlib.suppress(ProcessLookupError, PermissionError):
+                self._process.wait()
+                os.killpg(self.pid, signal.SIGKILL)
+            ended.set_result(self._process.returncode)
+
+        threading.Thread(target=reap, daemon=True).start()
 
     @property
     def returncode(self) -> int | None:
@@ -58,9 +76,25 @@ class Child:
     async def stop(self, grace_s: float) -> None:
         self.send_signal(signal.SIGTERM)
         self.send_signal(signal.SIGCONT)  # a stopped process would not act on it
-        if not (await asyncio.wait([self._ended], timeout=grace_s))[0]:
+        try:
+            async with watchdog.timeout(grace_s):
+                await self.wait()
+        except TimeoutError:
             self.send_signal(signal.SIGKILL)
             await self.wait()
+
+
+def _dead_mans_switch(group: int, number: signal.Signals) -> tuple[socket.socket, socket.socket]:
+    """When either end closes, as at our death, the kernel signals the process group.
+
+    A parent-death signal would reach only the child, and not what it has forked.
+    """
+    ends = socket.socketpair()
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, number)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
 def set_expendable(pid: int, *, expendable: bool) -> None:

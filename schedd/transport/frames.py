@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from schedd.system import watchdog
 from schedd.transport.spool import Spool
 
 Payload: TypeAlias = bytes | bytearray | Spool
@@ -206,9 +207,14 @@ class Connection:
 
     async def flush(self) -> None:
         """Gives the other end a while to take the backlog."""
-        give_up = time.monotonic() + _FLUSH_S
-        while self.backlog and time.monotonic() < give_up:
-            await asyncio.sleep(0.01)
+        with contextlib.suppress(TimeoutError):
+            async with watchdog.timeout(_FLUSH_S):
+                while self.backlog:
+                    await asyncio.sleep(0.01)
+
+    def stop_receiving(self) -> None:
+        """What has been sent is still read, and then it closes. Later sends fail at the sender."""
+        self._socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
         """`on_close` comes in a later turn, as the caller may be in the middle of a decision."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import msgspec
+import psutil
 
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import begin_as_child
@@ -28,6 +29,8 @@ def main() -> None:
     sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
     lanes = [Lane(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels]
     signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))
+    # A model that terminates a fork of its own must not thereby open the gates, which it shares.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # A stopped CPU worker could not handle a signal. A GPU worker has gates to open first.
     begin_as_child(signal.SIGKILL if setup.cores else signal.SIGTERM)
     if setup.cores:
@@ -64,6 +67,9 @@ def _leave(lanes: Sequence[Lane]) -> None:
     give_up = time.monotonic() + _FINISH_S
     while any(lane.busy for lane in lanes) and time.monotonic() < give_up:
         time.sleep(0.005)
+    for child in psutil.Process().children(recursive=True):  # a model's
+        with contextlib.suppress(psutil.Error):
+            child.kill()
     os._exit(0)
 
 
