@@ -1,6 +1,8 @@
 """Shows text that came from clients, models or files as text, never as markup or escapes."""
 
 import contextlib
+import ctypes
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +21,19 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """For a model's code, whose prints, from Python or C, are no part of a command's result."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1)) as stdout, contextlib.redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(stdout.fileno(), 1)
 
 
 def console(*, stderr: bool = False) -> "Console":
