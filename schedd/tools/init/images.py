@@ -54,7 +54,7 @@ def _is_one_image(inputs: Specs) -> bool:
         return False
     config = ImageConfig(scale=1 if spec.dtype.startswith("float") else None)
     try:
-        image_encoding.check(Signature(inputs), config)
+        image_encoding.check(Signature(dict(inputs)), config)
     except ScheddError:
         return False
     return True

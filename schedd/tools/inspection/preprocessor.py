@@ -48,7 +48,7 @@ def image_table(processor: Any) -> dict[str, Any]:
 
 def scales_alike(processor: Any, table: dict[str, Any]) -> bool:
     """Processors have steps of their own. On one colour, only those that scale pixels show."""
-    scaling = {key: table[key] for key in ("scale", "mean", "std", "channels") if key in table}
+    scaling = {k: value for k, value in table.items() if k in ("scale", "mean", "std", "channels")}
     picture = Image.new("RGB", (64, 64), (250, 120, 10))
     theirs = np.asarray(processor(picture)["pixel_values"][0])
     if theirs.ndim != 3 or len(theirs) != 3:
