@@ -135,13 +135,15 @@ class World:
 
         self.clock.alarm(self.clock.now, note)
 
-    def send(self, name, client="a", then=None, **options):
+    def send(self, name, client="a", then=None, sent=True, **options):
         workload, now = self.workloads[name], self.clock.now
         job_id = JobId(name, client, str(len(self.sent)))
         self.sent.append(job_id)
 
         def respond(outcome):
             self.outcomes[job_id].append(outcome)
+            if settle := getattr(outcome, "settle", None):
+                settle(sent)
             if then and self.clock.now < self.end_ns:
                 self.clock.alarm(self.clock.now + MS * isinstance(outcome, Failure), then)
 

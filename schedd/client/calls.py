@@ -69,7 +69,7 @@ class Call:
 
 class Calls:
     def __init__(self, name: str, token: str, shared: SharedTensors) -> None:
-        self._name, self._shared = name, shared
+        self._name, self._token, self._shared = name, token, shared
         self._start = f"{token}-"  # job ids must differ from those of this name's last run
         self._numbers = itertools.count()
         self._stepped: set[str] = set()  # the workloads that should have a state of this client's
@@ -90,11 +90,12 @@ class Calls:
             raise _bad_input(f"{name} {does}: call {use}()")
         job = JobId(name, self._name, f"{self._start}{next(self._numbers)}")
         options = Options(
-            deadline_ms=None if wish.deadline_ms is None else float(wish.deadline_ms),
+            deadline_ms=None if wish.deadline_ms is None else max(float(wish.deadline_ms), 0.0),
             sent_ns=wish.sent_ns,
             boot_id=boot_id(),
             reset=bool(wish.reset),
-            continues=name in self._stepped and not wish.reset,
+            continues=name in self._stepped,
+            session=self._token,
         )
         if encoding == "hold":
             return Call(job, encoding, msgspec.json.encode(options))

@@ -41,6 +41,11 @@ class Caller:
     pooled: bool = False
     jobs: dict[JobId, "Exchange"] = field(default_factory=dict)
     holds: dict[str, tuple[Workload, JobId]] = field(default_factory=dict)  # the latest granted
+    gone: bool = False
+
+    def is_connected(self) -> bool:
+        """Only the socket tells."""
+        return self.uid is not None and not self.gone
 
 
 @dataclass(slots=True)
@@ -72,6 +77,7 @@ class Exchange:
     spool: Spool | None = None
     decoded: Request | None = None  # while it waits for an earlier one to be decoded
     shared_outputs: Place | None = None
+    settle: Callable[[bool], None] | None = None
     parts: int = 0
     submitted: bool = False
     answered: bool = False
@@ -116,6 +122,7 @@ class Exchange:
 
     def _send_success(self, success: Success) -> bool:
         """False if a thread or the helper must encode it first."""
+        self.settle = success.settle
         if isinstance(success.outputs, Lent):
             self._copy_in_a_thread(success, success.outputs.keep())
             return False
@@ -186,6 +193,8 @@ class Exchange:
     def _close(self, outcome: Outcome) -> None:
         was_job = not (isinstance(outcome, Failure) and outcome.reason in _NOT_A_JOB)
         del self.caller.jobs[self.id]
+        if self.settle:
+            self.settle(isinstance(outcome, Success))
         self.spool = self.decoded = None
         if self.alarm:
             self.set_alarm(None)

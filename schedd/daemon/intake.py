@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _ENCODINGS = {"model": ("json", "tensors", "shm", "image"), "external": ("hold",)}
 _EXPIRED = Failure("expired", Reason.DEADLINE, "its deadline passed before it was decoded")
 _CANCELLED = Failure("refused", Reason.CANCELLED, "it was cancelled")
+_SPENT = Failure("refused", Reason.TOO_LATE, "its deadline_ms is zero or less")
 
 
 class Intake:
@@ -124,6 +125,7 @@ class Intake:
             exchange.encoding = "image"
             try:
                 exchange.options = decoding.image_options(encoding.removeprefix("image?"))
+                refusal = refusal or _if_spent(exchange, exchange.options)
             except BadInput as error:
                 refusal = Failure("refused", Reason.BAD_INPUT, str(error))
         if refusal := self.closed or refusal or self._make_room(exchange, size, critical):
@@ -167,6 +169,7 @@ class Intake:
 
     def abandon(self, caller: Caller) -> None:
         """It has gone, so nothing is kept or done for it."""
+        caller.gone = True
         for exchange in reversed(list(caller.jobs.values())):  # or each would start the next
             self.cancel(exchange)
         for _, job_id in list(caller.holds.values()):
@@ -249,12 +252,16 @@ class Intake:
         self, exchange: Exchange, decode: Callable[..., Request], *arguments: object
     ) -> Request | None:
         try:
-            return decode(exchange, *arguments)
+            request = decode(exchange, *arguments)
         except Exception as error:  # a payload that trips a decoder still gets its reply
             if not isinstance(error, BadInput):
                 log.exception("a payload could not be decoded")
             self._refuse(exchange, Failure("refused", Reason.BAD_INPUT, str(error)))
             return None
+        if refusal := _if_spent(exchange, request.options):
+            self._refuse(exchange, refusal)
+            return None
+        return request
 
     def _join_line(self, exchange: Exchange) -> None:
         """A client's jobs keep their order, though some take the long way through the helper."""
@@ -295,11 +302,19 @@ class Intake:
         exchange.has_deadline = ticket.has_deadline
         exchange.shared_outputs = request.shared_outputs
         exchange.submitted, exchange.sighted = True, False
-        job = Job(exchange.id, ticket, request, exchange.respond, transit_ms)
+        is_connected = exchange.caller.is_connected
+        job = Job(exchange.id, ticket, request, exchange.respond, transit_ms, is_connected)
         if workload.streams:
             stop = functools.partial(self._dispatcher.cancel, workload, exchange.id)
             job.on_part = functools.partial(exchange.send_part, stop=stop)
         self._dispatcher.submit(workload, job)
+
+
+def _if_spent(exchange: Exchange, options: Options) -> Failure | None:
+    if options.deadline_ms is None or options.deadline_ms > 0:
+        return None
+    exchange.has_deadline = True  # so it counts as a miss
+    return _SPENT
 
 
 def _ticket(

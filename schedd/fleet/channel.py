@@ -62,7 +62,9 @@ class Channel(Executor):
 
     def start(self, job: Job) -> None:
         self._batch = [job, *job.riders]
-        if not self._borrowers:
+        if job.state and job.state.pending:  # where to read depends on whether that result is sent
+            job.state.on_settled = self._start_again
+        elif not self._borrowers:
             self._run(self._batch, self._workload.variant_of(job))
 
     def set_paused(self, paused: bool) -> None:
@@ -108,8 +110,8 @@ class Channel(Executor):
             job.pausable,
             workload.brief,
             workload.polls and workload.waiting.head is not None,
-            state.index if state and state.steps else None,
-            state.index if state else None,
+            state.place if state and state.steps and not job.request.options.reset else None,
+            state.spare if state else None,
             job.request.params if workload.streams and not job.trial else None,
         )
         self._send(command)
@@ -189,6 +191,9 @@ class Channel(Executor):
 
     def _give_back(self) -> None:
         self._borrowers -= 1
+        self._start_again()
+
+    def _start_again(self) -> None:
         if self._batch and self._workload.executor is self:
             self.start(self._batch[0])
 

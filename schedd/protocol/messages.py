@@ -24,11 +24,13 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 class Options(msgspec.Struct, kw_only=True, omit_defaults=True):
-    deadline_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    deadline_ms: Annotated[float, msgspec.Meta(le=1e9)] | None = None
     sent_ns: Annotated[int, msgspec.Meta(ge=0)] | None = None  # on the clock that boot_id names
     boot_id: str | None = None
-    reset: bool = False  # start this client's state from zeros
+    reset: bool = False  # start this client's state afresh
     continues: bool = False  # the client has had a step, so having no state for it is a loss
+    session: Annotated[str, msgspec.Meta(max_length=64)] | None = None  # one run of a program
+    inherit: bool = True  # sessions of one name hand their state on
 
 
 @functools.cache
@@ -78,6 +80,7 @@ class Lent(dict[str, Array]):
 class Success(NamedTuple):
     outputs: Mapping[str, Array]
     timing: Timing
+    settle: Callable[[bool], None] | None = None  # a step's: must be told whether this was sent
 
 
 class Reason(StrEnum):

@@ -141,15 +141,16 @@ class Dispatcher:
                 self.journal.append((now, "late" if late else "ok", job.id.workload, job.id))
 
     def cancel(self, workload: Workload, job_id: JobId, failure: Failure = _CANCELLED) -> None:
-        """Answers a waiting job or a running stream at once. Any other job is left to end."""
+        """Answers a waiting job, or a running stream or step, at once. Any other is left to end."""
         running = workload.running
         if job := workload.waiting.get(job_id):
             workload.waiting.remove(job, workload.terms)
             self.answer(job, failure)
             self._file(workload)
             self._replan()
-        elif running and running.id == job_id and workload.streams and workload.executor:
-            workload.executor.cancel()
+        elif running and running.id == job_id and (workload.streams or running.state):
+            if workload.streams and workload.executor:
+                workload.executor.cancel()
             self.answer(running, failure)
 
     def suspend(self, workload: Workload, failure: Failure) -> None:
@@ -190,9 +191,10 @@ class Dispatcher:
         late = now_ns > job.ticket.deadline_ns
         if late and not workload.terms.config.runs_late:
             return job.expired(now_ns)
-        if job.state:
-            job.state.steps += 1
-        return Success(result, job.timing(now_ns, late=late))
+        state = job.state if job.respond else None  # a cancelled step is not committed
+        if state and (loss := state.prepare(reset=job.request.options.reset)):
+            return loss
+        return Success(result, job.timing(now_ns, late=late), state.settle if state else None)
 
     def _expire(self, workload: Workload, job: Job) -> None:
         failure = job.expired(self.clock.now_ns())

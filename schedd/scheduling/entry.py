@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from schedd.protocol.messages import Failure, Reason
 from schedd.scheduling.choice import Rule, in_the_way, view
 from schedd.scheduling.job import Job
+from schedd.scheduling.states import State
 from schedd.scheduling.workload import Workload
 
 
@@ -52,14 +53,14 @@ def _too_late(workload: Workload, wait_ns: int, left_ns: float) -> Failure | Non
 
 
 def _give_state(workload: Workload, job: Job) -> Failure | None:
-    def is_busy(client: str) -> bool:
-        running = workload.running and workload.running.id.client == client
-        return bool(running or workload.waiting.newest_from(client))
+    def is_busy(state: State) -> bool:
+        return any(each and each.state is state for each in (workload.running, *workload.waiting))
 
-    client, states = job.id.client, workload.states
-    loss = states.loss(client, job.request.options)
-    claimed = loss or states.claim(client, workload.terms.config.state_limit, is_busy)
+    options, limit = job.request.options, workload.terms.config.state_limit
+    claimed = workload.states.claim(job.id.client, options, limit, is_busy)
     if isinstance(claimed, Failure):
         return claimed
     job.state = claimed
+    # Without a session, a second connection may be the same program's.
+    claimed.is_connected = job.is_connected if options.session else None
     return None

@@ -21,6 +21,7 @@ class Job:
     request: Request
     respond: Callable[[Outcome], None] | None  # None once answered
     transit_ms: float | None = None
+    is_connected: Callable[[], bool] | None = None  # its sender, where that can be known
     on_part: Callable[[bytes], None] | None = None  # takes each part of a stream, a JSON object
     trial: bool = False  # the profiler's: it has no state, and of a stream it makes one part
     number: int = 0  # no other job of its workload has it
@@ -71,7 +72,7 @@ class Job:
             total_us / 1e3,
             self.transit_ms,
             late,
-            self.state.steps if self.state else None,
+            self.state.pending if self.state else None,
             self.parts,
             self.first_part_ms,
         )

@@ -3,62 +3,124 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from schedd.protocol.messages import Failure, Options, Reason
 
 _LOSSES_REMEMBERED = 4096  # beyond that, only a client that says `continues` is told
+_TAKEN_OVER = "another client of the same name took it over, so give each a name of its own"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class State:
-    index: int
+    """A step writes to the spare place, and is committed only once its result has been sent."""
+
+    place: int
+    loss: Failure | None = None  # of the one before it, untold until a reset is committed
     steps: int = 0
+    pending: int | None = None  # the number of the step whose result is being sent
+    on_settled: Callable[[], None] | None = None
+    is_connected: Callable[[], bool] | None = None  # its client, where that can be known
+
+    @property
+    def spare(self) -> int:
+        return self.place ^ 1
+
+    def prepare(self, *, reset: bool) -> Failure | None:
+        """A step has run. Unless this refuses it, `settle` must follow."""
+        if self.loss and not reset:
+            loss, self.loss = self.loss, None
+            return loss
+        self.pending = 1 if reset else self.steps + 1
+        return None
+
+    def settle(self, sent: bool) -> None:
+        assert self.pending is not None
+        if sent:
+            self.place, self.steps, self.loss = self.spare, self.pending, None
+        then, self.on_settled, self.pending = self.on_settled, None, None
+        if then:
+            then()
+
+
+class _Owner(NamedTuple):
+    client: str
+    session: str | None
+    inherit: bool
 
 
 class States:
     def __init__(self) -> None:
-        self._held: OrderedDict[str, State] = OrderedDict()  # the longest unused first
-        self._lost: OrderedDict[str, str] = OrderedDict()  # with the cause
+        self._held: OrderedDict[_Owner, State] = OrderedDict()  # the longest unused first
+        self._lost: OrderedDict[_Owner, str | None] = OrderedDict()  # the cause, until it is told
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def loss(self, client: str, options: Options) -> Failure | None:
-        """A client is told once. Its next job starts from zeros."""
-        cause = self._lost.pop(client, None)
-        if cause is None and options.continues and client not in self._held:
-            cause = "this daemon holds none for it"
-        if cause is None or options.reset:
-            return None
-        detail = f"the client's state is lost: {cause}. Its next job starts from zeros"
-        return Failure("refused", Reason.STATE_LOST, detail)
-
-    def claim(self, client: str, limit: int, is_busy: Callable[[str], bool]) -> State | Failure:
-        if client not in self._held:
-            index = len(self._held)
-            if index >= limit:
-                idle = next((other for other in self._held if not is_busy(other)), None)
-                if idle is None:
-                    detail = f"all of its max_states = {limit} belong to clients with open jobs"
-                    return Failure("refused", Reason.TOO_MANY_SOURCES, detail)
-                index = self._held.pop(idle).index
-                self._lose(idle, f"another client took its place among max_states = {limit}")
-            self._held[client] = State(index)
-        self._held.move_to_end(client)
-        return self._held[client]
+    def claim(
+        self, client: str, options: Options, limit: int, is_busy: Callable[[State], bool]
+    ) -> State | Failure:
+        """A client is told of a loss once. Its next job starts afresh."""
+        owner = _Owner(client, options.session, options.inherit)
+        is_new = not (owner in self._held or owner in self._lost or options.continues)
+        if is_new and owner.inherit:
+            self._take_over(owner)
+        if owner not in self._held:
+            loss = self._loss(owner, options)
+            if loss and not options.reset:
+                self._lose(owner, None)
+                return loss
+            place = self._find_place(client, limit, is_busy)
+            if place is None:
+                detail = f"all of its max_states = {limit} belong to clients with open jobs"
+                return Failure("refused", Reason.TOO_MANY_SOURCES, detail)
+            self._lost.pop(owner, None)
+            self._held[owner] = State(place, loss)
+        self._held.move_to_end(owner)
+        return self._held[owner]
 
     def lose_all(self, cause: str) -> None:
-        for client in self._held:
-            self._lose(client, cause)
+        for owner in self._held:
+            self._lose(owner, cause)
         self._held.clear()
 
     def inherit(self, old: "States") -> None:
         """The old ones stay whole for the jobs that they still have to finish."""
         self._lost.update(old._lost)
-        for client in old._held:
-            self._lose(client, "a reload replaced its worker")
+        for owner in old._held:
+            self._lose(owner, "a reload replaced its worker")
 
-    def _lose(self, client: str, cause: str) -> None:
-        self._lost[client] = cause
+    def _take_over(self, heir: _Owner) -> None:
+        """A program that restarts gets the state of its last run, or else the news of its loss."""
+        for owner, state in reversed(self._held.items()):
+            alive = state.is_connected and state.is_connected()
+            if owner.client == heir.client and owner.inherit and not alive:
+                self._held[heir] = self._held.pop(owner)
+                self._lose(owner, _TAKEN_OVER)
+                return
+        for owner, cause in reversed(self._lost.items()):
+            if owner.client == heir.client and owner.inherit:
+                if cause not in (None, _TAKEN_OVER):
+                    self._lose(heir, cause)
+                return
+
+    def _loss(self, owner: _Owner, options: Options) -> Failure | None:
+        cause = self._lost.get(owner) or (options.continues and "this daemon holds none for it")
+        detail = f"the client's state is lost: {cause}. Its next job starts afresh"
+        return Failure("refused", Reason.STATE_LOST, detail) if cause else None
+
+    def _find_place(self, client: str, limit: int, is_busy: Callable[[State], bool]) -> int | None:
+        if len(self._held) < limit:
+            return 2 * len(self._held)
+        # The sessions of one name must not push out other clients.
+        for owner in [each for each in self._held if each.client == client] or self._held:
+            if not is_busy(self._held[owner]):
+                self._lose(owner, f"another client took its place among max_states = {limit}")
+                return self._held.pop(owner).place
+        return None
+
+    def _lose(self, owner: _Owner, cause: str | None) -> None:
+        self._lost[owner] = cause
+        self._lost.move_to_end(owner)
         if len(self._lost) > _LOSSES_REMEMBERED:
             self._lost.popitem(last=False)

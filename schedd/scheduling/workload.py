@@ -143,8 +143,6 @@ class Workload:
         job.riders = ready[1:]
         job.unpaid_bytes = self.terms.job_bytes * self.byte_shares[self.variant_of(job)]
         job.parts = 0 if self.streams and not job.trial else None
-        if job.state and job.request.options.reset:
-            job.state.steps = 0
         return job
 
     def variant_of(self, job: Job) -> int:

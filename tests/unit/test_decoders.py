@@ -97,7 +97,7 @@ def decoded(decode, *arguments, **options):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < MOST_BYTES
-    assert request.options.deadline_ms is None or 0 < request.options.deadline_ms < math.inf
+    assert request.options.deadline_ms is None or request.options.deadline_ms < math.inf
     assert isinstance(json.loads(request.params), dict)
     return request
 

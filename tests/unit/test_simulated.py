@@ -278,3 +278,41 @@ def test_an_endless_stream_keeps_to_its_bandwidth_and_costs_no_deadline(gbps):
     assert set(world.run().reasons("camera")) == {"ok"}
     assert world.of("talk")[0].timing.parts == stream.parts
     assert stream.parts * stream.terms.job_bytes / world.clock.now == pytest.approx(gbps, rel=0.03)
+
+
+def steps_of(*jobs, max_states=4):
+    """Each job is a client and its options. Gives each one's step number, or why it had none."""
+    world = World(admitted({"policy": job(5, state={"a": "b"}, max_states=max_states)}), seconds=1)
+    for number, (client, options) in enumerate(jobs):
+        world.send_at([10 * number], "policy", client, **options)
+    return [getattr(o, "reason", None) or o.timing.step for o in world.run().of("policy")]
+
+
+def test_a_step_whose_result_is_not_sent_is_not_committed():
+    plain, unsent = ("arm", {}), ("arm", {"sent": False})
+    unsent_reset = "arm", {"sent": False, "reset": True}
+    assert steps_of(plain, unsent, plain, unsent_reset, plain) == [1, 2, 2, 1, 3]
+
+
+def test_a_reset_that_is_not_committed_does_not_hide_a_loss():
+    plain, unsent_reset = ("arm", {}), ("arm", {"sent": False, "reset": True})
+    got = steps_of(plain, ("leg", {}), unsent_reset, plain, plain, max_states=1)
+    assert got == [1, 1, 1, "state_lost", 1]
+
+
+@pytest.mark.parametrize("first", [None, "a"])
+def test_a_session_that_was_taken_over_is_told_and_then_has_a_state_of_its_own(first):
+    a, b = ("arm", {"session": first}), ("arm", {"session": "b"})
+    assert steps_of(a, b, a, a, b, a) == [1, 2, "state_lost", 1, 3, 2]
+
+
+def test_a_restarted_program_hears_once_that_its_state_was_lost():
+    runs = [("arm", {"session": str(number)}) for number in range(5)]
+    got = steps_of(*runs[:2], ("leg", {}), *runs[2:], max_states=1)
+    assert got == [1, 2, 1, "state_lost", 1, 2]
+
+
+def test_sessions_that_do_not_inherit_hand_nothing_on_and_evict_no_other_name():
+    apart = [("arm", {"session": str(number), "inherit": False}) for number in range(4)]
+    got = steps_of(("leg", {}), *apart, ("arm", {"session": "new"}), ("leg", {}), max_states=3)
+    assert got == [1, 1, 1, 1, 1, 1, 2]
