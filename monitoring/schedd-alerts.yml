@@ -47,6 +47,13 @@ groups:
           summary: "The worst case of {{ $labels.workload }} at {{ $labels.instance }} is now beyond its deadline"
           description: "Jobs run longer than when they were admitted. Look at clocks, heat and other users of the GPU."
 
+      - alert: ScheddNoPromise
+        expr: schedd_promise_made == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workload }} at {{ $labels.instance }} is critical, but no latency is promised"
+          description: "Its policy does not put critical work first. Choose one that does, or make it background."
+
       - alert: ScheddSlowdown
         expr: schedd_slowdown_ratio > 1.5 and schedd_promise_kept
         for: 5m

@@ -1,6 +1,12 @@
 """The `schedd` command. Each command imports what it needs when it runs, to keep --help quick."""
 
+import signal
 import sys
+
+# Before the slow imports, or a reload that is asked for during them would end the daemon.
+if sys.argv[1:2] == ["serve"]:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
 from typing import Annotated
 
 import typer

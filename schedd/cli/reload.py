@@ -28,10 +28,12 @@ def reload(
     where = locate(config, url, node)
     with progress(f"Finding node {where.node}") as announce:
         verdict = asyncio.run(reloading.reload(where, timeout, announce))
-    number, problem = verdict.number, verdict.problem
+    problem, warnings = verdict.problem, verdict.warnings
+    applied = "\n".join(["Applied.", *(f"warning: {warning}" for warning in warnings)])
+    outcome = {"applied": problem is None, "problem": problem, "warnings": warnings}
     report(
         as_json,
-        {"node": where.node, "number": number, "applied": problem is None, "problem": problem},
-        "Applied." if problem is None else f"Rejected, so the old config still serves:\n{problem}",
+        {"node": where.node, "number": verdict.number, **outcome},
+        applied if problem is None else f"Rejected, so the old config still serves:\n{problem}",
     )
     raise typer.Exit(0 if problem is None else 1)

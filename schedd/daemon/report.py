@@ -1,10 +1,13 @@
 """Puts the daemon's state into the status message and the log. Pure."""
 
 import math
+import operator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from schedd.budgets.supply import Capacity
+from schedd.config import WorkloadConfig
 from schedd.daemon.deployment import Deployment
 from schedd.protocol.status import Execution, PartitionStatus, Reload, State, Status, WorkloadStatus
 from schedd.scheduling.workload import Workload
@@ -15,6 +18,10 @@ _PAUSING = {
     "host": "paused from the host",
     "signal": "paused by SIGSTOP",
     "between_jobs": "paused only between jobs",
+}
+_WEAKER = {
+    "deadline_ms": operator.gt,
+    **dict.fromkeys(["rate_hz", "sources", "burst", "jitter_ms", "run_ms"], operator.lt),
 }
 
 
@@ -38,6 +45,39 @@ def why_no_jobs(workload: Workload) -> str | None:
     return None if workload.executor else workload.problem or "it has no worker"
 
 
+def why_no_promise(name: str, deployment: Deployment) -> str | None:
+    """Of an admitted workload. None if it has a promise, or is not critical."""
+    if name in deployment.predicted_ms or not deployment.config.workloads[name].critical:
+        return None
+    policy = deployment.config.policy_name(deployment.workloads[name].partition.name)
+    return f'no latency is promised under policy "{policy}"'
+
+
+def shortfalls(new: Deployment, old: Deployment | None) -> Iterator[str]:
+    """What it does not serve or promise, and where it promises less than the one before."""
+    for name, refusal in new.admission.refused.items():
+        yield f"{name} is left out: {refusal}"
+    for name in new.workloads:
+        if why := why_no_promise(name, new):
+            yield f"{name}: {why}"
+    if old is None:
+        return
+    for name in old.predicted_ms:
+        was, now = old.config.workloads[name], new.config.workloads.get(name)
+        if not (now and now.critical):
+            yield f"{name}: its promise ends, as it is {'not critical' if now else 'removed'}"
+        elif name in new.predicted_ms and (changes := ", ".join(_weaker_terms(was, now))):
+            yield f"{name}: its promise is weaker: {changes}"
+
+
+def _weaker_terms(was: WorkloadConfig, now: WorkloadConfig) -> Iterator[str]:
+    """A promise is a deadline, which is kept for jobs that come as declared."""
+    for key, weaker in _WEAKER.items():
+        before, after = getattr(was, key), getattr(now, key)
+        if before is not None and after is not None and weaker(after, before):
+            yield f"{key} went from {before:g} to {after:g}"
+
+
 def summarize(workload: Workload, predicted_ms: float | None) -> str:
     parts = [f"partition {workload.partition.name}"]
     if how := _execution(workload):
@@ -52,8 +92,6 @@ def summarize(workload: Workload, predicted_ms: float | None) -> str:
         parts.append(
             f"worst latency {predicted_ms:.3g} of {workload.terms.config.deadline_ms:g} ms"
         )
-    elif workload.terms.config.critical:
-        parts.append("no latency is promised under this policy")
     return f"{workload.name}: {', '.join(parts)}"
 
 
@@ -91,6 +129,7 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
     if (workload := deployment.workloads.get(name)) is None:
         return replace(status, problem=f"left out: {deployment.admission.refused[name]}")
     predicted_ms = deployment.predicted_ms.get(name)
+    unkept = deployment.broken.get(name) or why_no_promise(name, deployment)
     return replace(
         status,
         ready=not why_no_jobs(workload),
@@ -105,6 +144,6 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
         outputs=dict(workload.outputs),
         execution=_execution(workload),
         worker_pid=workload.worker_pid,
-        problem=why_no_jobs(workload) or deployment.broken.get(name),
+        problem=why_no_jobs(workload) or unkept,
         taken_out=deployment.is_taken_out(workload),
     )

@@ -15,10 +15,11 @@ import uvloop
 
 from schedd.budgets.supply import Supply
 from schedd.config import Config
+from schedd.daemon.deployment import Deployment
 from schedd.daemon.doors import Doors
 from schedd.daemon.http import serve_http
 from schedd.daemon.metrics import Metrics
-from schedd.daemon.report import build_status, summarize, why_no_jobs
+from schedd.daemon.report import build_status, shortfalls, summarize, why_no_jobs
 from schedd.daemon.rollout import Rollout
 from schedd.daemon.state_metrics import StateMetrics
 from schedd.devices.readings import GpuReadings
@@ -46,6 +47,7 @@ def serve(config: Config, read_again: Callable[[], Config]) -> None:
     # Until the event loop takes the signals over.
     signal.signal(signal.SIGHUP, lambda *_: hang_up.set())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # the command held it back
     sys.setswitchinterval(50e-6)  # the loop waits this long for a thread that serves a scrape
     lift_descriptor_limit()
     reserve_descriptors()
@@ -127,7 +129,7 @@ class Daemon:
 
     async def _work(self, supply: Supply) -> None:
         await self._rollout.deploy(self._config, supply)
-        self._log_deployment()
+        self._log_deployment(None)
         gc.freeze()  # what exists now lasts, so collections need not walk it
         for number in itertools.count(1):
             self._changed()
@@ -139,32 +141,35 @@ class Daemon:
                 self._hang_up.clear()
             began_ns = time.monotonic_ns()
             self._notifier.reloading()
-            problem = await self._try_reload(loan)
-            self._reload = Reload(number, problem, began_ns)
+            problem, warnings = await self._try_reload(loan)
+            self._reload = Reload(number, problem, began_ns, warnings)
             self._metrics.reloaded(rejected=problem is not None)
             if loan:
                 loan.close(problem)
 
-    async def _try_reload(self, loan: Loan | None) -> str | None:
-        """Returns why the old config stays, if it does."""
+    async def _try_reload(self, loan: Loan | None) -> tuple[str | None, tuple[str, ...]]:
+        """Returns why the old config stays, or else what the new one gives up."""
         log.info("reloading the config")
+        old = self._rollout.deployment
         try:
             await self._rollout.reload(await asyncio.to_thread(self._read_again), loan)
         except Exception as error:  # whatever it is, the old config must go on serving
             known = isinstance(error, ScheddError)
             log.error("keeping the old config: %s", error, exc_info=not known)
-            return str(error) if known else repr(error)
-        self._log_deployment()
+            return str(error) if known else repr(error), ()
+        warnings = self._log_deployment(old)
         log.info("the new config is in force")
-        return None
+        return None, warnings
 
-    def _log_deployment(self) -> None:
+    def _log_deployment(self, old: Deployment | None) -> tuple[str, ...]:
         deployment = self._rollout.deployment
         assert deployment is not None
         for name, workload in deployment.workloads.items():
             log.info("%s", summarize(workload, deployment.predicted_ms.get(name)))
-        for name, refusal in deployment.admission.refused.items():
-            log.warning("%s is left out: %s", name, refusal)
+        warnings = tuple(shortfalls(deployment, old))
+        for warning in warnings:
+            log.warning("%s", warning)
+        return warnings
 
     async def _keep_reviewing(self) -> None:
         while True:
@@ -172,6 +177,8 @@ class Daemon:
             if (deployment := self._rollout.deployment) and deployment.review():
                 broken = deployment.broken.values()
                 log.warning("%s", "; ".join(broken) or "every promise holds again")
+                self._changed()
+            elif self._state != self._announced:  # the socket's file comes and goes unannounced
                 self._changed()
 
     @property

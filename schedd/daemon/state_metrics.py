@@ -27,8 +27,12 @@ _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
         "Its worst latency, by the run times of now.",
         lambda d, w: _seconds(d.predicted_ms.get(w.name)),
     ),
+    "promise_made": (
+        "0 if it is critical, but its policy promises no latency.",
+        lambda d, w: w.name in d.predicted_ms if w.terms.config.critical else None,
+    ),
     "promise_kept": (
-        "1 while that is within its deadline.",
+        "1 while its worst latency is within its deadline.",
         lambda d, w: w.name not in d.broken if w.name in d.predicted_ms else None,
     ),
     "slowdown_ratio": ("Its recent run time over its run time alone.", Deployment.slowdown),

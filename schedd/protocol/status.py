@@ -62,6 +62,7 @@ class Reload(msgspec.Struct, frozen=True):
     number: int
     problem: str | None  # none if it took effect
     began_ns: int = 0  # on the monotonic clock, before the config was read
+    warnings: tuple[str, ...] = ()  # what is left out, and promises that are missing or weaker
 
 
 class Status(msgspec.Struct, omit_defaults=True):

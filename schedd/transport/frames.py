@@ -214,7 +214,8 @@ class Connection:
 
     def stop_receiving(self) -> None:
         """What has been sent is still read, and then it closes. Later sends fail at the sender."""
-        self._socket.shutdown(socket.SHUT_RD)
+        if not self.closed:
+            self._socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
         """`on_close` comes in a later turn, as the caller may be in the middle of a decision."""

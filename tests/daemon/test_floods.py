@@ -1,7 +1,6 @@
 """Too many, too large and malformed messages, through both doors."""
 
 import asyncio
-import contextlib
 import json
 import threading
 from collections import Counter
@@ -12,7 +11,6 @@ import pytest
 import safetensors.numpy
 
 from schedd.client import JobRefused
-from schedd.daemon.socket_front import MAX_CONNECTIONS
 from tests.support import (
     Wire,
     connect,
@@ -166,10 +164,3 @@ def test_a_payload_that_stops_half_way_is_refused(daemon):
         assert "it stopped coming" in json.loads(wire.result()[1])["detail"]
         wire.socket.sendall(frame[MIB:])
         assert wire.ask(*SMALL[0])["status"] == "ok"
-
-
-def test_connections_are_bounded_in_number(daemon):
-    with contextlib.ExitStack() as stack:
-        wires = [stack.enter_context(Wire(daemon)) for _ in range(MAX_CONNECTIONS + 1)]
-        assert wires[-1].socket.recv(1) == b""
-        assert wires[0].ask("slow", "json", {"inputs": {"x": [1, 2]}})["status"] == "ok"

@@ -91,6 +91,20 @@ tests:
 
   - interval: 10s
     input_series:
+      - series: schedd_promise_made{instance="robot:9464", workload="detect"}
+        values: 1x5 0x5
+    alert_rule_test:
+      - {alertname: ScheddNoPromise, eval_time: 50s, exp_alerts: []}
+      - alertname: ScheddNoPromise
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {instance: "robot:9464", workload: detect, severity: warning}
+            exp_annotations:
+              summary: "detect at robot:9464 is critical, but no latency is promised"
+              description: "Its policy does not put critical work first. Choose one that does, or make it background."
+
+  - interval: 10s
+    input_series:
       - series: schedd_slowdown_ratio{instance="robot:9464", workload="detect"}
         values: 1.4x35 1.6x40
       - series: schedd_promise_kept{instance="robot:9464", workload="detect"}
