@@ -33,3 +33,13 @@ def claiming(kind, width, height):
     else:
         struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, height, width)
     return bytes(file)
+
+
+def deep_png(pixels):
+    """16 bits, with 1 to 4 samples a pixel. Pillow writes only the first."""
+    height, width, samples = pixels.shape
+    header = struct.pack(">IIBBxxx", width, height, 16, (0, 4, 2, 6)[samples - 1])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

@@ -29,7 +29,7 @@ _ONLY_WITH = {"crop_fraction": "crop", "fill": "letterbox"}
 
 class ImageConfig(Section):
     resize: Literal["stretch", "crop", "letterbox"] | None = None
-    filter: Literal["nearest", "box", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    filter: Literal["nearest", "box", "bilinear", "bicubic", "lanczos"] | None = None
     crop_fraction: Annotated[float, Field(ge=0.01, le=1)] = 1
     fill: Annotated[float, Field(ge=0, le=255, multiple_of=1)] = 0
     draft: bool = False

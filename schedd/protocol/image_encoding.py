@@ -53,8 +53,8 @@ def decode_request(payload: bytes, signature: Signature, config: ImageConfig | N
             f"input {name!r} is {signature.describe(name)}; got an image {file.size.width} wide "
             f"and {file.size.height} high: send that size, or add image.resize to the workload"
         )
-    mode = "I;16" if _bits(frame, config) == 16 else "RGB" if frame.channels == 3 else "L"
-    pixels = np.atleast_3d(np.asarray(_fitted(file, mode, frame.size, config)))
+    image = np.asarray(_fitted(file, _mode(file, frame, config), frame.size, config))
+    pixels = np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], frame.channels))
     return Request(Options(), {name: _to_tensor(pixels, frame, config)}, variant=frame.variant)
 
 
@@ -92,6 +92,26 @@ def _read_as(variants: list[TensorSpec], *, planar: bool) -> list[_Frame]:
 
 def _bits(frame: _Frame, config: ImageConfig) -> int:
     return config.bits or (16 if frame.spec.dtype == "uint16" else 8)
+
+
+def _mode(file: ImageFile, frame: _Frame, config: ImageConfig) -> str:
+    """Pillow's. Unless `bits` says so, a 16-bit file never gets values that mean something else."""
+    narrow = "RGB" if frame.channels == 3 else "L"
+    if _bits(frame, config) == 16:
+        return "I;16"
+    if file.bits == 8 or config.bits == 8:
+        return narrow
+    if config.normalises and math.isclose(config.scale or 1 / 255, 1 / 255):
+        return "F" if file.is_grey_16 else narrow  # from 0 to 1 is the same at any depth
+    holds = file.is_grey_16 and np.can_cast("uint16", frame.spec.dtype)
+    if holds and not config.normalises:
+        return "I;16"
+    scalable = config.normalises and file.is_grey_16 and frame.channels == 1
+    raise BadInput(
+        f"got a 16-bit PNG, and this {frame.spec.dtype} input is read at 8 bits: send 8 bits, or "
+        "add image.bits = 8 to the workload to keep the high 8"
+        + (", or image.bits = 16 to scale its whole values" if scalable else "")
+    )
 
 
 def _unsuited(frame: _Frame, config: ImageConfig) -> str | None:
@@ -149,11 +169,13 @@ def _fitted(file: ImageFile, mode: str, target: Size, config: ImageConfig) -> Im
     window, size = _place(file.size, target, config)
     left, top, right, bottom = window
     spare = min((right - left) / size.width, (bottom - top) / size.height) / _FILTER_MARGIN
-    smooths = config.filter not in ("nearest", "box")  # those two pick whole pixels of the source
+    # A blend of two depths, or of a depth and the 0 that means none, is a depth that is not there.
+    resample = config.filter or ("nearest" if mode == "I;16" else "bilinear")
+    smooths = resample not in ("nearest", "box")  # those two pick whole pixels of the source
     image = file.decode(mode, shrink_up_to=spare if smooths and config.draft else 1)
     shrunk = file.size.width // image.width
     box = (left / shrunk, top / shrunk, right / shrunk, bottom / shrunk)
-    image = image.resize(size, Image.Resampling[config.filter.upper()], box)
+    image = image.resize(size, Image.Resampling[resample.upper()], box)
     if size == target:
         return image
     canvas = Image.new(mode, target, (int(config.fill),) * len(image.getbands()))

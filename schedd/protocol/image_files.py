@@ -60,9 +60,12 @@ class ImageFile:
                 self._stream.seek(0)
                 self._image = PngImageFile(self._stream)
             _check_size(Size(*self._image.size))
+            # Pillow opens 16-bit colour as 8-bit, so only its decoder's raw mode tells.
+            self.bits = 16 if ";16" in str(self._image.tile[0].args) else 8
             if self._kind == "PNG":
                 self._image.load()  # its EXIF may follow its pixels
             self._orientation = _orientation(self._image)
+        self.is_grey_16 = self._image.mode == "I;16"
         sideways = self._orientation in (5, 6, 7, 8)
         self.size = Size(*self._image.size[:: -1 if sideways else 1])
 
@@ -120,6 +123,8 @@ def _orientation(image: Image.Image) -> int:
 def _converted(image: Image.Image, mode: str) -> Image.Image:
     if mode == "I;16" != image.mode:
         raise BadInput(f"expected a 16-bit greyscale PNG; got {image.mode} pixels")
+    if mode == "F":  # from 0 to 255 as 8 bits are, but with nothing lost
+        return Image.fromarray(np.asarray(image, np.float32) / 257)
     if image.mode == "I;16" != mode:
         # Pillow would clip each value to 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

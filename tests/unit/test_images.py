@@ -8,7 +8,7 @@ from schedd.config.shapes import InputConfig, signature_of
 from schedd.errors import ScheddError
 from schedd.protocol import image_encoding
 from schedd.protocol.messages import BadInput
-from tests.images import claiming, opened, saved, scene
+from tests.images import claiming, deep_png, opened, saved, scene
 
 PICTURE = scene(40, 24)
 PIXELS = np.asarray(PICTURE)
@@ -170,7 +170,6 @@ def translucent(image):
         pytest.param(saved(translucent(GREY)), GREY, 0, id="grey with alpha"),
         pytest.param(saved(translucent(PICTURE)), PICTURE, 0, id="RGBA"),
         pytest.param(saved(GREY.convert("1")), GREY.convert("1"), 0, id="1 bit"),
-        pytest.param(saved(Image.fromarray(np.uint16(GREY) * 257)), GREY, 0, id="16 bits"),
         pytest.param(saved(PICTURE.quantize()), PICTURE.quantize(), 0, id="palette"),
         pytest.param(
             saved(PICTURE.quantize(), transparency=bytes(range(200))),
@@ -207,6 +206,62 @@ def test_a_depth_image_keeps_its_16_bits():
     np.testing.assert_allclose(metres[0], 0.007, rtol=1e-6)
     with pytest.raises(BadInput, match="expected a 16-bit greyscale PNG"):
         decode(saved(GREY), (24, 40), "uint16")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_wide_integer_gets_the_files_own_values(dtype, channels):
+    for value, kind in ((1000, np.uint16), (65535, np.uint16), (200, np.uint8)):
+        payload = saved(Image.fromarray(np.full((24, 40), value, kind)))
+        assert (decode(payload, (channels, 24, 40), dtype) == value).all()
+
+
+@pytest.mark.parametrize(
+    ("samples", "channels", "dtype", "table"),
+    [
+        *((1, 1, dtype, {}) for dtype in ("uint8", "int16")),
+        *((samples, 3, dtype, {}) for samples in (2, 3, 4) for dtype in ("uint8", "int32")),
+        (2, 1, "int32", {}),
+        (1, 1, "float32", {"scale": 0.001}),
+        (1, 3, "float16", {"scale": 1}),
+        (3, 3, "float32", {"scale": 1}),
+    ],
+)
+def test_16_bits_are_cut_to_8_only_on_request(samples, channels, dtype, table):
+    payload, shape = deep_png(np.full((24, 40, samples), 1000)), (channels, 24, 40)
+    with pytest.raises(BadInput, match=r"16-bit PNG.*add image\.bits = 8"):
+        decode(payload, shape, dtype, **table)
+    got = decode(payload, shape, dtype, bits=8, **table)
+    np.testing.assert_allclose(got, 3 * table.get("scale", 1))
+
+
+@pytest.mark.parametrize("table", [{"scale": "1/255"}, {"mean": 0}])
+@pytest.mark.parametrize(("samples", "channels"), [(1, 1), (1, 3), (3, 3)])
+def test_from_0_to_1_means_the_same_at_16_bits(table, samples, channels):
+    payload = deep_png(np.full((24, 40, samples), 1000))
+    got = decode(payload, (channels, 20, 20), "float32", resize="letterbox", fill=51, **table)
+    np.testing.assert_allclose(got[:, 4:16], 1000 / 65535, atol=1e-7 if samples == 1 else 1 / 255)
+    np.testing.assert_allclose(got[:, :4], 0.2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
+@pytest.mark.parametrize(
+    ("dtype", "table"), [("uint16", {}), ("int32", {}), ("float32", {"bits": 16, "scale": 1})]
+)
+def test_resizing_makes_up_no_depth(resize, dtype, table):
+    depths = [0, 1000, 60000]
+    payload = deep_png(np.random.default_rng(0).choice(depths, (24, 40, 1)))
+    assert np.unique(decode(payload, (17, 19), dtype, resize=resize, **table)).tolist() == depths
+
+
+@pytest.mark.parametrize("name", ["box", "bilinear", "bicubic", "lanczos"])
+def test_a_filter_that_is_named_works_on_all_16_bits(name):
+    depth = np.random.default_rng(0).integers(20000, 40000, (24, 40, 1))
+    exact = Image.fromarray(np.float32(depth[..., 0])).resize(
+        (19, 17), Image.Resampling[name.upper()]
+    )
+    got = decode(deep_png(depth), (17, 19), "uint16", resize="stretch", filter=name)
+    assert distance(got, exact).max() < 1.5
 
 
 @pytest.mark.parametrize(
