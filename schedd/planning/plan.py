@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def plan(config: Config, record: DeviceRecord | None) -> Admission:
-    config.check_has_workloads()
+    if not config.partitions:
+        config.check_has_workloads()
     if record:
         return admit_on_paper(config, survey_record(config, record))
     partitions = find_partitions(config)

@@ -24,7 +24,8 @@ def examine(
     if path:
         try:
             config = load_config(path)
-            config.check_has_workloads()
+            if not config.partitions:
+                config.check_has_workloads()
         except ScheddError as error:
             yield Finding("config", "fail", str(error), "correct it, and run this again")
             return

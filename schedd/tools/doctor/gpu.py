@@ -20,7 +20,7 @@ from schedd.tools.doctor.frameworks import PROBE
 
 DEVICE_FILES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvmap")]
 _LEAST_CUDA = 13
-_UPGRADE = "install a driver for CUDA 13: R580 or newer, or JetPack 7 on a Jetson"
+_UPGRADE = "install a driver for CUDA 13: R580 or newer, JetPack 7 on Thor or 7.2 on Orin"
 
 
 def no_gpu(cause: str, config: Config | None) -> Finding:

@@ -6,7 +6,6 @@ it is needed, as it loads a framework.
 
 import contextlib
 import importlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from schedd.config.models import MODEL_FORMS, runtime_for
 from schedd.devices import DeviceRecord
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Source
+from schedd.system.terminal import stdout_to_stderr
 from schedd.tensors import Specs
 from schedd.tools.inspection.draft import Draft
 
@@ -38,7 +38,7 @@ def inspect_model(source: Source, gpu: DeviceRecord | None, *, afar: bool = Fals
         raise ScheddError("it runs only on a GPU: give --record NAME to write for another machine")
     if afar and runtime.extra == "tensorrt":  # it opens only there, where it states its inputs
         return Draft(dict(source.inputs))
-    with _explained(runtime.extra), contextlib.redirect_stdout(sys.stderr):  # a factory may print
+    with _explained(runtime.extra), stdout_to_stderr():  # a factory may print
         module = importlib.import_module(f"{__name__}.{_BY_EXTRA[runtime.extra]}")
         draft: Draft = module.inspect(source, gpu)
         return draft
