@@ -1,7 +1,8 @@
 """`KEY=VALUE` on a command line."""
 
-import json
 from typing import Any
+
+import msgspec
 
 from schedd.errors import ScheddError
 
@@ -12,6 +13,6 @@ def assignment(text: str) -> tuple[str, Any]:
     if not (key and equals):
         raise ScheddError(f"{text!r} sets nothing: write KEY=VALUE")
     try:
-        return key, json.loads(value)
+        return key, msgspec.json.decode(value)  # to the standard library, NaN is JSON too
     except ValueError:
         return key, value

@@ -33,6 +33,11 @@ def echo():
             while wait_for and not pathlib.Path(wait_for).exists():
                 time.sleep(0.01)
     return parts
+
+def total():
+    def parts(x, prompt="", label=""):
+        yield {"text": f"{x.sum().item():g} {prompt!r} {label!r}"}
+    return parts
 """
 
 
@@ -44,7 +49,12 @@ def daemon(mosquitto, tmp_path_factory):
     workloads = {
         "colours": {"model": save_colours(folder / "c.onnx", (1, 3, 8, 8)).name, "image": image},
         "sum": {"model": save_sum(folder / "s.onnx", (1, 40), "int16").name, **critical(900_000)},
-        "echo": {"model": "python:streams:echo"},
+        "echo": {"model": "python:streams:echo", "group": "streams"},
+        "total": {
+            "model": "python:streams:total",
+            "inputs": {"x": {"dtype": "float32", "shape": [2]}},
+            "group": "streams",
+        },
         "draw": external(10_000, deadline_ms=300_000),
     }
     with serving(mosquitto, workloads, model_dir=str(folder)) as daemon:
@@ -145,6 +155,19 @@ def test_each_kind_of_file_gives_the_same_answer(run):
         (["sum"], "give a=FILE with int16[1, 40]; b=FILE"),
         (["sum", "-o", "out.npy"], ".npz or .json"),
         (["echo", "--set", "tims=2"], "bad_input"),
+        (["echo", "photo.png", "what is this?"], "photo.png is a file"),
+        (["echo", "junk.gif"], "junk.gif is a file"),
+        (["echo", "what is this?", "gone.jpg"], "'gone.jpg' would be sent as a word"),
+        (["echo", "image=photo.png", "what is this?"], "would be sent as a word"),
+        (["echo", "hello", "times=2"], "needs --set"),
+        (["echo", "sum up:", "-"], "- stands alone"),
+        (["echo", "one", "--set", "prompt=two"], "'prompt' is given twice"),
+        (["echo", "--set", "times=1", "--set", "times=2"], "'times' is given twice"),
+        (["echo", "hello", "--reset"], "--reset is for"),
+        (["total", "half.npy", "--set", "x=[1, 2]"], "'x' is given twice"),
+        (["total", "photo.png", "what is this?"], "takes its tensors as"),
+        (["total", "long.npy"], "float32 cannot hold 16777217"),
+        (["total", "more.json"], "'label' is not in both"),
     ],
 )
 def test_a_wrong_job_is_explained(run, arguments, words):
@@ -154,8 +177,26 @@ def test_a_wrong_job_is_explained(run, arguments, words):
     np.save("pixels.npy", np.zeros((1, 3, 8, 8), np.uint8))
     np.save("half.npy", np.full((1, 40), 0.5))
     np.save("wide.npy", np.full((1, 40), 70_000))
+    np.save("long.npy", [1, 2**24 + 1])
+    Path("more.json").write_text('{"x": [1, 2], "label": "a"}')
     done = run("submit", *arguments)
     assert (done.code, done.out) == (1, "") and words in done.err
+
+
+def test_text_stays_text_and_a_file_is_read(run):
+    Path("this").touch()
+    for words in (
+        ["what", "is", "this"],
+        ["what is photo.png"],
+        ["x=1"],
+        ["gone.json"],
+        ["1." * 200],
+    ):
+        assert run("submit", "echo", *words).out.split() == " ".join(words).split()
+    assert run("submit", "echo", "--set", "prompt=photo.png").out == "photo.png \n"
+    np.save("x.npy", [1, 2])
+    for words in (["x.npy", "add up"], ["add", "up", "x=x.npy"]):
+        assert run("submit", "total", *words, "--set", "label=NaN").out == "3 'add up' 'NaN'\n"
 
 
 def test_a_refusal_is_json_too(run):

@@ -1,1 +1,1 @@
-"""`schedd submit`: `inputs` reads files, `sending` runs the job, `outputs` shows and saves."""
+"""`schedd submit`: `inputs` and `prompts` read a job, `sending` runs it, `outputs` shows it."""

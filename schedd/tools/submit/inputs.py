@@ -91,10 +91,10 @@ def _by_name(content: Any, name: str | None, signature: Signature) -> dict[str, 
     """A lone tensor needs no name if the argument has one, or the model has one input."""
     only = name or (next(iter(signature.inputs)) if len(signature.inputs) == 1 else None)
     if isinstance(content, dict):
-        if only and only in content:
-            return {only: content[only]}
+        if name and name in content:
+            return {name: content[name]}
         if not (only and len(content) == 1):
-            for unknown in [only] if only else content.keys() - signature.inputs.keys():
+            for unknown in [name] if name else content.keys() - signature.inputs.keys():
                 raise ScheddError(
                     f"holds {', '.join(content) or 'nothing'}, but {unknown!r} is not in both it "
                     f"and the model's inputs, {describe(signature.inputs)}"
@@ -117,7 +117,10 @@ def _converted(name: str, array: Array, spec: TensorSpec) -> Array:
         raise BadInput(f"input {name!r}: expected {spec}, got uint8: scale it as the model needs")
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype)
-    kept = np.isfinite(converted) == np.isfinite(array) if is_float else converted == array
+        if is_float and array.dtype.kind == "f":
+            kept = np.isfinite(converted) == np.isfinite(array)
+        else:  # the comparison itself rounds a long integer, and the way back does not
+            kept = (converted == array) & (converted.astype(array.dtype) == array)
     if not kept.all():
         raise BadInput(f"input {name!r}: {spec.dtype} cannot hold {array[~kept].flat[0]}")
     return converted

@@ -1,7 +1,6 @@
 """Sends one job to a daemon."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +9,10 @@ from schedd.client import Client, Result
 from schedd.errors import ScheddError, suggest
 from schedd.protocol.messages import Timing
 from schedd.protocol.status import WorkloadStatus
-from schedd.tools.assignments import assignment
 from schedd.tools.finding import Daemon, Whereabouts
 from schedd.tools.submit import outputs
-from schedd.tools.submit.inputs import is_named, read_inputs
+from schedd.tools.submit.inputs import read_inputs
+from schedd.tools.submit.prompts import read_job
 from schedd.transport.addresses import NAME
 
 
@@ -80,16 +79,12 @@ async def _stream(
     workload: WorkloadStatus,
     on_part: Callable[[outputs.Part], None],
 ) -> Timing:
-    signature = workload.signature
-    inputs = read_inputs([a for a in job.arguments if is_named(a, signature)], signature)
-    if isinstance(inputs, bytes):
-        raise ScheddError("a workload that streams takes its tensors as .npy, .npz or .json")
-    parameters = dict(map(assignment, job.parameters))
-    if words := [word for word in job.arguments if not is_named(word, signature)]:
-        parameters["prompt"] = sys.stdin.read() if words == ["-"] else " ".join(words)
+    if job.reset:
+        raise ScheddError(f"--reset is for a workload with a state, and {job.workload} streams")
+    inputs = read_job(job.arguments, job.parameters, workload.signature)
     parts = []
     stream = client.stream(
-        job.workload, parameters | inputs, deadline_ms=job.deadline_ms, timeout_s=job.timeout_s
+        job.workload, inputs, deadline_ms=job.deadline_ms, timeout_s=job.timeout_s
     )
     async for part in stream:
         parts.append(part)
