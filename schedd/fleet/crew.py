@@ -20,7 +20,7 @@ from schedd.partitions.layout import Partition
 from schedd.runtimes.base import Source
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.workload import Workload
-from schedd.system import processes
+from schedd.system import processes, watchdog
 from schedd.tensors import Specs
 from schedd.worker.runner import GatesUnusable
 
@@ -28,6 +28,14 @@ log = logging.getLogger(__name__)
 _LOOK_S = 1
 _FROZEN_AFTER_LOOKS = 2
 _CHANGED = "its model has changed on disk since it was admitted: reload to serve the new one"
+
+
+class WorkloadError(ScheddError):
+    """One workload cannot be served, which says nothing of the others."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name, self.reason = name, message.removeprefix(f"workloads.{name}").lstrip(".: ")
 
 
 class Post(NamedTuple):
@@ -70,7 +78,7 @@ class Crew:
         assignment = self.assignment._replace(loads=loads)
         self._worker = WorkerProcess(assignment, aboard, self._post.dispatcher)
         try:
-            async with self._in_time("load"):
+            async with self._starting("load"):
                 await self._worker.load()
         except GatesUnusable as error:
             self._without_gates = f"the gate self-test failed: {error}"
@@ -80,7 +88,7 @@ class Crew:
 
     async def warm(self) -> None:
         assert self._worker is not None
-        async with self._in_time("warm up"):
+        async with self._starting("warm up"):
             await self._worker.warm()
 
     def keep(self, rules: SupervisionConfig) -> None:
@@ -118,18 +126,22 @@ class Crew:
         return next((w.worker_pid for w in self.workloads.values() if w.worker_pid), None)
 
     @contextlib.asynccontextmanager
-    async def _in_time(self, step: str) -> AsyncIterator[None]:
-        load_s, names = self._strikes.rules.load_s, list(self._aboard)
+    async def _starting(self, step: str) -> AsyncIterator[None]:
+        """Limits the step's time, and lays a failure to the workload that was at work."""
+        load_s, names, worker = self._strikes.rules.load_s, list(self._aboard), self._worker
+        assert worker is not None
         try:
-            async with asyncio.timeout(load_s * len(names)):
+            async with watchdog.timeout(load_s * len(names)):
                 yield
-        except TimeoutError:
-            assert self._worker is not None
-            await self._worker.stop()
-            late = min((workload.name for workload in self._worker.suspects), default=names[0])
-            raise ScheddError(
-                f"workloads.{late}: it did not {step} within supervision.load_s = {load_s:g}: "
-                "mend the model, or raise that"
+        except (TimeoutError, ScheddError) as error:
+            name = min((workload.name for workload in worker.suspects), default=names[0])
+            if isinstance(error, ScheddError):
+                raise WorkloadError(name, str(error)) from None
+            await worker.stop()
+            raise WorkloadError(
+                name,
+                f"workloads.{name}: it did not {step} within supervision.load_s = {load_s:g}: "
+                "mend the model, or raise that",
             ) from None
 
     async def _keep_running(self) -> None:

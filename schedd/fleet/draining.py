@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator
 
 from schedd.protocol.messages import Failure, Reason
 from schedd.scheduling.workload import Workload
+from schedd.system import watchdog
 
 DRAIN_S = 10
 
 
 async def drain(has_jobs: Callable[[], bool], most_s: float = DRAIN_S) -> None:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(most_s):
+        async with watchdog.timeout(most_s):
             while has_jobs():
                 await asyncio.sleep(0.01)
 

@@ -1,12 +1,12 @@
 """All the crews. Asked for a set of assignments, it starts only those that it lacks."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from schedd.config.schema import SupervisionConfig
 from schedd.errors import ScheddError
 from schedd.fleet.assignments import Assignment
-from schedd.fleet.crew import Crew, Post
+from schedd.fleet.crew import Crew, Post, WorkloadError
 from schedd.fleet.draining import DRAIN_S, drain_jobs
 from schedd.partitions.layout import Partition
 from schedd.runtimes.base import Source
@@ -33,11 +33,13 @@ class Fleet:
         partitions: Mapping[str, Partition],
         rules: SupervisionConfig,
         serving: Collection[Workload] = (),
-    ) -> dict[str, Workload]:
+        optional: Collection[str] = (),
+    ) -> tuple[dict[str, Workload], list[WorkloadError]]:
         """Other crews are stopped first, for their memory, unless they are serving.
 
         A crew with a model that is down does not count, so that model gets a fresh start beside it.
         Models load side by side, but warm one at a time, since that times their kernels.
+        An `optional` model's failure is returned, and costs only its own crew. Others are raised.
         """
         whole = [crew for crew in self._crews if all(w.executor for w in crew.workloads.values())]
         kept = [crew for crew in whole if crew.assignment in assignments]
@@ -45,16 +47,29 @@ class Fleet:
         known = [crew.assignment for crew in kept]
         new = [Crew(self._post, a, partitions, rules) for a in assignments if a not in known]
         self._crews += new
+        failures = []
+
+        async def attempt(crew: Crew, step: Callable[[], Awaitable[None]]) -> bool:
+            try:
+                await step()
+            except WorkloadError as error:
+                if error.name not in optional:
+                    raise
+                failures.append(error)
+                await crew.stop()
+                return False
+            return True
+
         try:
             async with asyncio.TaskGroup() as group:
-                for crew in new:
-                    group.create_task(crew.load())
+                loaded = {crew: group.create_task(attempt(crew, crew.load)) for crew in new}
         except* (ScheddError, OSError) as errors:
             raise ScheddError("\n".join(map(str, errors.exceptions))) from None
         for crew in new:
-            await crew.warm()
-            crew.keep(rules)
-        return _workloads_of([*kept, *new])
+            if loaded[crew].result() and await attempt(crew, crew.warm):
+                crew.keep(rules)
+                kept.append(crew)
+        return _workloads_of(kept), failures
 
     def supervise(self, rules: SupervisionConfig) -> None:
         """By these rules, and the terms that the workloads now have."""

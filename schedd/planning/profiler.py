@@ -7,18 +7,17 @@ import statistics
 from collections.abc import Sequence
 
 from schedd.budgets.profile import Times
-from schedd.errors import ScheddError
+from schedd.fleet.crew import WorkloadError
 from schedd.policies.base import Ticket
-from schedd.protocol import segments
 from schedd.protocol.messages import Failure, Options, Place, Request, Timing
-from schedd.protocol.segments import Segment
 from schedd.protocol.topics import JobId
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.job import Job, Outcome
 from schedd.scheduling.workload import Workload
 from schedd.tensors import Specs, TensorSpec, pack, sample
+from schedd.transport.spool import Spool
 
-_IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
+IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
 _RUNS = 40
 _SAMPLE_VALUES = 15_013  # a prime, so that rows differ
 _SERIES_MS = 500  # a slow model gets fewer runs
@@ -28,19 +27,18 @@ class Profiler:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._numbers = itertools.count()
-        self._staged: dict[Workload, tuple[Segment, dict[str, Place]]] = {}
+        self._staged: dict[Workload, tuple[Spool, dict[str, Place]]] = {}
 
     def close(self) -> None:
-        for segment, _ in self._staged.values():
-            segment.remove()
+        self._staged.clear()
 
     async def back_to_back(self, workload: Workload) -> Times:
         await self._run(workload)
         return await self._series(workload, _RUNS, least=3)
 
-    async def after_idle(self, workload: Workload) -> dict[int, Times]:
+    async def after_idle(self, workload: Workload, gap_ms: int) -> Times:
         """Clocks drop and caches go cold."""
-        return {gap: await self._series(workload, n, gap_ms=gap) for gap, n in _IDLE_RUNS.items()}
+        return await self._series(workload, IDLE_RUNS[gap_ms], least=2, gap_ms=gap_ms)
 
     async def beside(self, workload: Workload, aggressors: Sequence[Workload]) -> Times:
         stop = asyncio.Event()
@@ -56,9 +54,7 @@ class Profiler:
             stop.set()
             await loops
 
-    async def _series(
-        self, workload: Workload, most: int, least: int = 1, gap_ms: int = 0
-    ) -> Times:
+    async def _series(self, workload: Workload, most: int, least: int, gap_ms: int = 0) -> Times:
         runs: list[Timing] = []
         while len(runs) < least or (len(runs) < most and sum(r.run_ms for r in runs) < _SERIES_MS):
             await asyncio.sleep(gap_ms / 1e3)
@@ -66,7 +62,7 @@ class Profiler:
         undisturbed = [run for run in runs if not run.paused_ms]
         times = sorted(run.run_ms for run in (undisturbed if len(undisturbed) >= least else runs))
         # The slowest of few runs is as likely a hiccup of the host's, which `overhead_ms` covers.
-        return Times(statistics.median(times), times[(len(times) - 1) * 9 // 10])
+        return Times(statistics.median_low(times), times[(len(times) - 1) * 9 // 10])
 
     async def _run(self, workload: Workload) -> Timing:
         """Through shared memory, since reading from there is part of a job's time."""
@@ -86,16 +82,18 @@ class Profiler:
         self._dispatcher.submit(workload, job)
         outcome = await asyncio.shield(done)
         if isinstance(outcome, Failure):
-            raise ScheddError(f"workloads.{workload.name}: a trial run failed: {outcome.detail}")
+            problem = f"workloads.{workload.name}: a trial run failed: {outcome.detail}"
+            raise WorkloadError(workload.name, problem)
         return outcome.timing
 
 
-def _trial_inputs(specs: Specs) -> tuple[Segment, dict[str, Place]]:
+def _trial_inputs(specs: Specs) -> tuple[Spool, dict[str, Place]]:
     """A sample, repeated. Whole frames would leave the daemon's heap that much larger for good."""
     offsets, end = pack(specs.values())
-    segment = Segment(segments.prefix("profiler", str(os.getpid())), end)
+    spool = Spool()  # not in /dev/shm, which may be small
+    os.ftruncate(spool.descriptor, end)
     for spec, start in zip(specs.values(), offsets, strict=True):
         tile = sample({"": TensorSpec(spec.dtype, (_SAMPLE_VALUES,))}, 1)[""].tobytes()
         for at in range(0, spec.nbytes, len(tile)):
-            os.pwrite(segment.descriptor, tile[: spec.nbytes - at], start + at)
-    return segment, {n: Place(segment.path, at) for n, at in zip(specs, offsets, strict=True)}
+            os.pwrite(spool.descriptor, tile[: spec.nbytes - at], start + at)
+    return spool, {n: Place(spool.path, at) for n, at in zip(specs, offsets, strict=True)}

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import functools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -13,22 +13,21 @@ from schedd.budgets.options import admit_from
 from schedd.budgets.profile import Profile, Times
 from schedd.budgets.supply import Supply
 from schedd.config import Config, WorkloadConfig
-from schedd.devices.readings import power_mode
 from schedd.errors import ScheddError
 from schedd.fleet.assignments import assign
+from schedd.fleet.crew import WorkloadError
 from schedd.fleet.fleet import Fleet
 from schedd.partitions.layout import place
-from schedd.planning.desk import model_keys, unfit
+from schedd.planning.calibration import Calibration
+from schedd.planning.desk import check_image, model_keys, unfit
 from schedd.planning.profiler import Profiler
-from schedd.planning.store import ProfileStore
 from schedd.planning.survey import with_sms_seen
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.workload import Workload
 
-log = logging.getLogger(__name__)
 _AGGRESSOR = WorkloadConfig(model="aggressor:memory")
-_STILL_TRUE = 0.15  # a saved profile is used if the model still runs within this share of it
 _ROUNDS = 6
+_NO_TIME = Times(1e-3, 1e-3)
 
 
 class Rehearsed(NamedTuple):
@@ -52,8 +51,10 @@ class Rehearsal:
         self._fleet = fleet
         self._serving = serving.values()
         self._profiler = Profiler(dispatcher)
-        self._store = ProfileStore(config)
         self._measured: dict[str, list[Profile]] = {}
+        self._repeated: set[Workload] = set()
+        self._unfit: dict[str, str] = {}  # why each cannot run, whatever the budgets
+        self._optional = {name for name, w in config.workloads.items() if not w.required}
 
     async def run(self) -> Rehearsed:
         with contextlib.closing(self._profiler):
@@ -62,36 +63,87 @@ class Rehearsal:
     async def _settle(self) -> Rehearsed:
         config = self._config
         self._keys = await asyncio.to_thread(model_keys, config)
-        refused = await asyncio.to_thread(unfit, config, self._supply)
+        self._unfit = await asyncio.to_thread(unfit, config, self._supply)
         partitions = self._supply.partitions
         settled = {w.name: home for w in self._serving if (home := w.partition.name) in partitions}
-        first = place(config, partitions, settled)
-        placement = {name: partition for name, partition in first.items() if name not in refused}
+        placement = first = place(config, partitions, settled)
         # A move rests on an estimate, so the model is loaded and timed again where it went.
-        for _ in range(_ROUNDS):
-            models = await self._load(placement)
-            seen = {
-                w.partition.name: n
-                for w in models.values()
-                if w.execution and (n := w.execution.sms)
-            }
-            self._supply = with_sms_seen(self._supply, seen)
-            for name in filter(models.__contains__, placement):
-                profile = await self._profile(models[name], placement)
-                self._measured.setdefault(name, []).insert(0, profile)
-            found = _with_inner_states(config, models)
-            admission = await asyncio.to_thread(
-                admit_from, found, self._supply, first | placement, self._measured, refused
-            )
+        for _ in range(_ROUNDS + len(config.workloads)):
+            placement = {name: home for name, home in placement.items() if name not in self._unfit}
+            try:
+                models, failures = await self._load(placement)
+                if failures:  # the rest of a group must start again
+                    self._unfit |= {failure.name: failure.reason for failure in failures}
+                    continue
+                admission = await self._admit(models, placement, first | placement)
+            except WorkloadError as failure:
+                if failure.name not in self._optional:
+                    raise
+                self._unfit[failure.name] = failure.reason
+                continue
             if admission.placement == placement or admission.blocked:
                 admitted = {name: models[name] for name in admission.admitted if name in models}
                 return Rehearsed(admission, admitted)
             placement = admission.placement
         raise ScheddError("workloads: no placement settles: give each one a partition")
 
+    async def _admit(
+        self,
+        models: Mapping[str, Workload],
+        placement: Mapping[str, str],
+        preferred: Mapping[str, str],
+    ) -> Admission:
+        workloads = [models[name] for name in placement if name in models]
+        found = {w.name: _as_loaded(self._config.workloads[w.name], w) for w in workloads}
+        config = self._config.model_copy(update={"workloads": self._config.workloads | found})
+        seen = {
+            w.partition.name: n for w in models.values() if w.execution and (n := w.execution.sms)
+        }
+        self._supply = with_sms_seen(self._supply, seen)
+        stage = functools.partial(self._stage, placement)
+        calibration = Calibration(self._config, self._supply, self._profiler, stage)
+
+        async def admit(taking_no_time: Collection[Workload] = ()) -> Admission:
+            known = self._measured | {
+                w.name: [replace(w.profile, back_to_back=_NO_TIME, after_idle={}, contended=None)]
+                for w in taking_no_time
+                if w.profile
+            }
+            return await asyncio.to_thread(
+                admit_from, config, self._supply, preferred, known, self._unfit
+            )
+
+        for workload in workloads:
+            self._note(workload, await calibration.complete(workload))
+        admission = await admit()
+        # One slow moment must not refuse anything. Those that serve cost the most to time again.
+        doubted = [w for w in workloads if w not in self._repeated]
+        doubted.sort(key=lambda w: (w in self._serving, w.name not in admission.refused))
+        while doubted and (refused := admission.refused.keys() - self._unfit.keys()):
+            if refused <= (await admit(doubted)).refused.keys():
+                break
+            self._repeated.add(workload := doubted.pop(0))
+            profile = await calibration.repeat(workload, serving=workload in self._serving)
+            self._note(workload, profile)
+            admission = await admit()
+        return admission
+
+    def _note(self, workload: Workload, profile: Profile) -> None:
+        workload.profile = profile
+        self._measured.setdefault(workload.name, []).insert(0, profile)
+
+    async def _stage(
+        self, placement: Mapping[str, str], name: str, beside: Collection[str], as_twin: bool
+    ) -> tuple[Workload, list[Workload]]:
+        loaded, failures = await self._load(placement, beside, twin=name if as_twin else "")
+        if failures:
+            raise failures[0]
+        timed = loaded[_twin_of(name) if as_twin else name]
+        return timed, [loaded[_aggressor_on(partition)] for partition in beside]
+
     async def _load(
         self, placement: Mapping[str, str], aggressors: Collection[str] = (), twin: str = ""
-    ) -> dict[str, Workload]:
+    ) -> tuple[dict[str, Workload], list[WorkloadError]]:
         config, partitions = self._config, self._supply.partitions
         if any(partition.want for partition in partitions.values()):
             aggressors = partitions  # they cannot join the one green process later
@@ -101,64 +153,22 @@ class Rehearsal:
             alone = config.workloads[twin].model_copy(update={"group": None})
             models[_twin_of(twin)] = alone, placement[twin]
         assignments = assign(config, partitions, models, self._keys)
-        return await self._fleet.ensure(assignments, partitions, config.supervision, self._serving)
-
-    async def _profile(self, workload: Workload, placement: Mapping[str, str]) -> Profile:
-        name, partition, profile = workload.name, workload.partition.name, workload.profile
-        config, ground = self._config.workloads[name], self._supply.ground(partition)
-        assert profile is not None and workload.execution is not None and config.model is not None
-        neighbours = self._supply.neighbours(partition)
-        if profile.ground and (profile.after_idle or not config.critical):
-            if config.critical and neighbours and not profile.contended:
-                # A new layout gave it neighbours. Trial jobs would cost it deadlines of its own.
-                contended = await self._contended(name, placement, as_twin=True)
-                workload.profile = profile = replace(profile, contended=contended)
-            return profile
-
-        gpu, index = self._supply.gpu, self._config.device.gpu_index
-        setting: dict[str, object] = {
-            "device": ground.device,
-            "partition": [workload.partition.kind, ground.units],
-            "neighbours": sorted(self._supply.capacities[other].units for other in neighbours),
-            "driver": gpu and gpu.driver_version,
-            "power_mode": None if index is None else await asyncio.to_thread(power_mode, index),
-            "mechanism": [workload.execution.launch, workload.execution.pausing],
-        }
-        times = await self._profiler.back_to_back(workload)
-        profile = replace(profile, ground=ground, back_to_back=times)
-        saved = await asyncio.to_thread(self._store.find, self._keys[name], setting)
-        if saved and saved.after_idle and _still_true(saved, profile):
-            log.info("%s: using its saved profile", name)
-            profile = replace(profile, after_idle=saved.after_idle, contended=saved.contended)
-        elif config.critical:
-            log.info("%s: profiling", name)
-            profile = replace(profile, after_idle=await self._profiler.after_idle(workload))
-            if neighbours:
-                profile = replace(profile, contended=await self._contended(name, placement))
-        await asyncio.to_thread(self._store.save, self._keys[name], config.model, setting, profile)
-        workload.profile = profile
-        return profile
-
-    async def _contended(
-        self, name: str, placement: Mapping[str, str], *, as_twin: bool = False
-    ) -> Times:
-        neighbours = self._supply.neighbours(placement[name])
-        loaded = await self._load(placement, neighbours, twin=name if as_twin else "")
-        aggressors = [loaded[_aggressor_on(other)] for other in neighbours]
-        return await self._profiler.beside(loaded[_twin_of(name) if as_twin else name], aggressors)
+        return await self._fleet.ensure(
+            assignments, partitions, config.supervision, self._serving, self._optional
+        )
 
 
-def _with_inner_states(config: Config, models: Mapping[str, Workload]) -> Config:
-    """What a run changes in a model is served as `state` is."""
-    workloads = dict(config.workloads)
-    for name in workloads.keys() & models.keys():
-        try:
-            workloads[name] = workloads[name].with_inner_state(inner := models[name].inner_state)
-        except ValueError as error:
-            raise ScheddError(
-                f"workloads.{name}: it keeps a state in {', '.join(inner)}, and {error}"
-            ) from None
-    return config.model_copy(update={"workloads": workloads})
+def _as_loaded(config: WorkloadConfig, workload: Workload) -> WorkloadConfig:
+    """Checks the config against the model. What a run changes in it is served as `state` is."""
+    name, inner = workload.name, workload.inner_state
+    try:
+        check_image(name, config, workload.signature)
+        return config.with_inner_state(inner)
+    except ScheddError as error:
+        raise WorkloadError(name, str(error)) from None
+    except ValueError as error:
+        problem = f"workloads.{name}: it keeps a state in {', '.join(inner)}, and {error}"
+        raise WorkloadError(name, problem) from None
 
 
 def _twin_of(name: str) -> str:
@@ -167,11 +177,3 @@ def _twin_of(name: str) -> str:
 
 def _aggressor_on(partition: str) -> str:
     return f"(memory traffic on {partition})"
-
-
-def _still_true(saved: Profile, fresh: Profile) -> bool:
-    then_ms, now_ms = saved.back_to_back.typical_ms, fresh.back_to_back.typical_ms
-    return (
-        saved.fingerprint == fresh.fingerprint
-        and abs(now_ms - then_ms) <= _STILL_TRUE * then_ms + 0.1
-    )

@@ -1,5 +1,6 @@
 """Saved profiles: one JSON file for each model and setting."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -38,29 +39,35 @@ def model_key(source: Source) -> str:
 
 class ProfileStore:
     def __init__(self, config: Config) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = config.admission.profile_dir or cache / "schedd/profiles"
+        self._folder = config.admission.profile_dir
+        with contextlib.suppress(RuntimeError):  # this user has no home folder
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            self._folder = self._folder or cache / "schedd/profiles"
 
     def find(self, key: str, setting: dict[str, object]) -> Profile | None:
-        return _read(self._path(key, setting))
+        return _read(self._folder / _name(key, setting)) if self._folder else None
 
     def find_all(self, key: str) -> list[Profile]:
         """In any setting, the newest first."""
-        paths = sorted(self._folder.glob(f"{key}-*.json"), key=lambda path: -path.stat().st_mtime)
+        found = self._folder.glob(f"{key}-*.json") if self._folder else ()
+        paths = sorted(found, key=lambda path: -path.stat().st_mtime)
         return [profile for path in paths if (profile := _read(path))]
 
     def save(self, key: str, model: str, setting: dict[str, object], profile: Profile) -> None:
-        path = self._path(key, setting)
-        partial = path.with_suffix(f".{os.getpid()}")
         try:
+            if not self._folder:
+                raise OSError("this user has no home folder")
+            path = self._folder / _name(key, setting)
+            partial = path.with_suffix(f".{os.getpid()}")
             self._folder.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(msgspec.json.encode(_Saved(1, model, setting, profile)))
             partial.replace(path)
         except OSError as error:
             log.warning("the profile was not saved (%s): set admission.profile_dir", error)
 
-    def _path(self, key: str, setting: dict[str, object]) -> Path:
-        return self._folder / f"{key}-{_digest(setting)}.json"
+
+def _name(key: str, setting: dict[str, object]) -> str:
+    return f"{key}-{_digest(setting)}.json"
 
 
 def _read(path: Path) -> Profile | None:

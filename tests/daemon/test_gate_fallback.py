@@ -33,9 +33,9 @@ async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):
     assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)}, {})
     wanted = assignments, partitions, config.supervision
     try:
-        workloads = await asyncio.wait_for(fleet.ensure(*wanted), 60)
+        workloads, _ = await asyncio.wait_for(fleet.ensure(*wanted), 60)
         assert workloads["a"].executor is not None
-        assert await fleet.ensure(*wanted) == workloads  # a reload keeps it
+        assert await fleet.ensure(*wanted) == (workloads, [])  # a reload keeps it
     finally:
         await fleet.keep_only([])
     assert "the gate self-test failed: stuck; pausing from the host" in caplog.text
