@@ -1,6 +1,5 @@
 """`aggressor:memory` and `aggressor:compute`: the rivals in profiling and `schedd verify`."""
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Mapping
@@ -23,7 +22,7 @@ extern "C" __global__ void burn(float *out) {
 }"""
 
 
-class Aggressor:
+class Aggressor(Model):
     inputs: Specs = {}
     outputs: Specs = {"done": TensorSpec("float32", (1,))}
     yields = True
@@ -42,9 +41,6 @@ class Aggressor:
             self._step(number % _PIECES)
             if between_ops:
                 between_ops()
-
-    def capturing(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def footprint(self) -> Footprint:
         return self._footprint

@@ -5,7 +5,7 @@ nothing of graphs, gates or jobs: the worker captures whatever `Model.enqueue` p
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
@@ -60,12 +60,29 @@ class Footprint(NamedTuple):
     flops: int | None
 
 
+class InnerState:
+    """What a run changes in the model itself. This one is for a model that it leaves as it was."""
+
+    names: tuple[str, ...] = ()
+
+    def recall(self, index: int | None) -> None:
+        """Makes the model as it was at that `keep`, or with None as it was saved."""
+
+    def keep(self, index: int) -> None:
+        """Called after a run. On a GPU both only enqueue."""
+
+
 class Model(Protocol):
     """Loaded, bound and run by one thread."""
 
     inputs: Specs
     outputs: Specs
     yields: bool  # whether `enqueue` calls `between_ops`
+    inner: InnerState = InnerState()
+
+    def call(self, inputs: Arrays) -> Arrays | None:
+        """The framework's own plain call, from host to host. None if that is just `enqueue`."""
+        return None
 
     def shaped(self, inputs: Specs) -> "Model":
         """The same weights for other shapes. Such models never run at once, so share scratch."""
@@ -83,6 +100,7 @@ class Model(Protocol):
 
     def capturing(self) -> AbstractContextManager[object]:
         """Surrounds a capture. Memory that `enqueue` uses in it must stay reserved afterwards."""
+        return nullcontext()
 
     def footprint(self) -> Footprint:
         """Called once, after `bind` and before any capture. It may run the model."""
@@ -105,6 +123,7 @@ class Generative(Protocol):
     inputs: Specs  # the tensors that a job gives beside its parameters
     example: Mapping[str, Any]  # parameters for trial runs
     step: Model | None  # the work of one part, if that can be written as a model
+    inner: InnerState
 
     def generate(
         self, inputs: Arrays, params: Mapping[str, Any], tools: Tools

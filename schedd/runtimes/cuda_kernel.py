@@ -1,6 +1,5 @@
 """One CUDA kernel from a .cu, .ptx or .cubin file, launched through the driver."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,7 +34,7 @@ def load(source: Source, target: Target) -> Model:
         return KernelModel(cubin, entry, kernel, source.inputs, target.stream)
 
 
-class KernelModel:
+class KernelModel(Model):
     yields = False
 
     def __init__(
@@ -78,9 +77,6 @@ class KernelModel:
         for name, spec in self.outputs.items():
             call(cu.cuMemsetD8Async, self._addresses[name], 0, spec.nbytes, self._stream)
         call(cu.cuLaunchKernelEx, self._launch, self._function, self._pointers.ctypes.data, 0)
-
-    def capturing(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def footprint(self) -> Footprint:
         """The outputs as they are cleared, then each tensor once: the kernel itself is opaque."""

@@ -10,7 +10,7 @@ import torch
 
 from schedd.errors import ScheddError
 from schedd.protocol.messages import BadInput
-from schedd.runtimes.base import Footprint, Model, Source, Target, Tools
+from schedd.runtimes.base import Footprint, InnerState, Model, Source, Target, Tools
 from schedd.runtimes.hf_decoding import GrowingDecoder, fixed_decoder
 from schedd.runtimes.parameters import Parameters, check_example
 from schedd.runtimes.torch_device import held_gpu_bytes, interleaved
@@ -44,6 +44,7 @@ class _Start(NamedTuple):
 
 class TextGenerator:
     inputs: Specs = {}
+    inner = InnerState()
 
     def __init__(self, model: Any, tokenizer: Any, source: Source, target: Target) -> None:
         self._model, self._tokenizer, self._target = model, tokenizer, target

@@ -12,6 +12,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Footprint, Model, Source, Target, check_dtype
 from schedd.runtimes.onnx_graph import OnnxGraph
+from schedd.system.cuda_driver import call, cu
 from schedd.tensors import Arrays, Specs, TensorSpec, describe, sample, total_bytes
 
 _CUDA = "CUDAExecutionProvider"
@@ -38,6 +39,8 @@ class _Session:
         self.why_eager: str | None = None
         if graph.shaped_by_values:
             self.why_eager = f"its {graph.shaped_by_values} gives shapes that depend on values"
+        elif graph.draws:
+            self.why_eager = f"a replay would repeat the random numbers of its {graph.draws}"
         target.give_way()
         try:
             self.runtime = self._open(path, all_on_device=not self.why_eager)
@@ -48,13 +51,23 @@ class _Session:
             self.runtime = self._open(path, all_on_device=False)
         for output in self.runtime.get_outputs():
             check_dtype(f"output {output.name!r}", graph.output_dtypes[output.name])
+        if target.stream is not None and not self.why_eager:
+            runtime = self.runtime
+            for given, memory in zip(
+                runtime.get_inputs(), runtime.get_input_memory_infos(), strict=False
+            ):
+                if memory.name != "Cuda" and given.name in graph.read:
+                    self.why_eager = f"ONNX Runtime reads its input {given.name!r} on the CPU"
+
+    def call(self, inputs: Arrays) -> Arrays:
+        self.target.give_way()
+        names = [output.name for output in self.runtime.get_outputs()]
+        return dict(zip(names, self.runtime.run(names, dict(inputs)), strict=True))
 
     def try_shapes(self, inputs: Specs) -> Specs:
-        self.target.give_way()
-        results = self.runtime.run(None, sample(inputs, 0))
+        results = self.call(sample(inputs, 0))
         self.shapes.append(inputs)
-        named = zip(self.runtime.get_outputs(), results, strict=True)
-        return {output.name: TensorSpec.of(array) for output, array in named}
+        return {name: TensorSpec.of(array) for name, array in results.items()}
 
     def _open(self, path: Path, *, all_on_device: bool) -> Any:
         options = ort.SessionOptions()
@@ -75,7 +88,7 @@ class _Session:
         return session
 
 
-class OnnxModel:
+class OnnxModel(Model):
     yields = False
 
     def __init__(self, session: _Session, inputs: Specs) -> None:
@@ -94,13 +107,21 @@ class OnnxModel:
         except (Fail, InvalidArgument, RuntimeException) as error:
             raise ScheddError(f"the model does not take {describe(inputs)}: {error}") from None
 
+    def call(self, inputs: Arrays) -> Arrays:
+        return self._session.call(inputs)
+
     def bind(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
+        self._addresses = inputs
         self._bind(self._binding.bind_input, self.inputs, inputs)
         if not self._session.graph.shaped_by_values:
             self._bind(self._binding.bind_output, self.outputs, outputs)
 
     def enqueue(self, between_ops: Callable[[], None] | None = None) -> Arrays | None:
         runtime, binding = self._session.runtime, self._binding
+        if self._session.why_eager and (stream := self._session.target.stream) is not None:
+            # An input that is read on the CPU is copied as it is bound, and not on the stream.
+            call(cu.cuStreamSynchronize, stream)
+            self._bind(binding.bind_input, self.inputs, self._addresses)
         if not self._session.graph.shaped_by_values:
             runtime.run_with_iobinding(binding, self._run_options)
             return None

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ _SHAPED_BY = {
     "Tile": [1], "ConstantOfShape": [0], "Resize": [2, 3], "Pad": [1], "Split": [1],
     "OneHot": [1], "If": [0],
 }  # fmt: skip
+_OF_SHAPES = ("Shape", "Size")
+_DRAWS = ("Random", "Bernoulli", "Multinomial")
 
 
 class OnnxGraph:
@@ -32,6 +35,9 @@ class OnnxGraph:
         self.inputs = settle_inputs(promised_inputs(model), source)
         self.output_dtypes = {v.name: _promised(v).dtype for v in model.graph.output}
         self.shaped_by_values = _shaped_by_values(self._model.graph, set(self.inputs))
+        nodes = list(_every_node(self._model.graph))
+        self.draws = next((n.op_type for n in nodes if n.op_type.startswith(_DRAWS)), None)
+        self.read = {name for n in nodes if n.op_type not in _OF_SHAPES for name in n.input}
 
         varying = {*source.varying_axes, *((name, 0) for name in self.inputs if source.batched)}
         labels = axis_labels(model)
@@ -87,17 +93,28 @@ def _given(graph: Any) -> list[Any]:
     return [value for value in graph.input if value.name not in weights]
 
 
+def _branches(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _every_node(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for branch in _branches(node):
+            yield from _every_node(branch)
+
+
 def _shaped_by_values(graph: Any, from_job: set[str]) -> str | None:
     """The first operator whose shapes depend on a job's values, which `from_job` names."""
     for node in graph.node:
         deciding = (n for i, n in enumerate(node.input) if i in _SHAPED_BY.get(node.op_type, ()))
         if node.op_type == "Loop" or from_job.intersection(deciding):
             return str(node.op_type)
-        branches = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        branches = _branches(node)
         for branch in branches:
             if found := _shaped_by_values(branch, from_job | {v.name for v in branch.input}):
                 return found
-        if node.op_type not in ("Shape", "Size") and (branches or from_job & set(node.input)):
+        if node.op_type not in _OF_SHAPES and (branches or from_job & set(node.input)):
             from_job.update(filter(None, node.output))
     return None
 

@@ -90,7 +90,7 @@ def _from_factory(source: Source, target: Target, device: torch.device) -> Model
             source.refuse("a generator function, whose weights schedd cannot reach", "half")
     if function:
         source.refuse("a generator", "batch", "compile")
-        return PythonGenerator(function, source, target, device)
+        return PythonGenerator(made, source, target, device)
     if not source.inputs:
         raise ScheddError(
             "a Python model does not say what it takes, so declare each input, for example "

@@ -58,7 +58,7 @@ class _Unsized(trt.IOutputAllocator):  # type: ignore[misc]
         self.shape = tuple(shape)
 
 
-class EngineModel:
+class EngineModel(Model):
     """One execution context, since a captured graph holds on to its context's shapes."""
 
     yields = False

@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import time
 from collections.abc import Callable, Generator, Mapping
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -10,11 +12,15 @@ import numpy as np
 import torch
 
 from schedd.errors import ScheddError
-from schedd.runtimes.base import Footprint, Model, Source, Target, Tools
+from schedd.runtimes.base import Footprint, InnerState, Model, Source, Target, Tools
 from schedd.runtimes.parameters import Parameters, check_example
 from schedd.runtimes.torch_device import held_gpu_bytes, interleaved, to_device
 from schedd.runtimes.torch_footprint import trace_part
+from schedd.runtimes.torch_state import ModuleState
 from schedd.tensors import Arrays, Specs, sample
+
+_MOST_TRIAL_PARTS = 256
+_TRIAL_S = 2
 
 
 def generator_of(made: object) -> Callable[..., Any] | None:
@@ -27,15 +33,19 @@ def generator_of(made: object) -> Callable[..., Any] | None:
 class PythonGenerator:
     step: Model | None = None
 
-    def __init__(
-        self, function: Callable[..., Any], source: Source, target: Target, device: torch.device
-    ) -> None:
+    def __init__(self, made: object, source: Source, target: Target, device: torch.device) -> None:
+        function = generator_of(made)
+        assert function is not None
         self._function, self._device, self._half = function, device, source.half
         self._target = target
         self.inputs: Specs = source.inputs
         self.example: Mapping[str, Any] = source.example
         self._parameters = Parameters(function, source.inputs)
         check_example(self._parameters.check, self.example)
+        self._trial_parts = _MOST_TRIAL_PARTS
+        self.inner = (
+            ModuleState(made, self._try) if isinstance(made, torch.nn.Module) else InnerState()
+        )
 
     def generate(
         self, inputs: Arrays, params: Mapping[str, Any], tools: Tools
@@ -47,6 +57,18 @@ class PythonGenerator:
 
     def gpu_bytes(self) -> int:
         return held_gpu_bytes()
+
+    def _try(self, seed: int) -> list[Mapping[str, Any]]:
+        """To its end if that comes soon, since that is where many note what they have said."""
+        made, give_up = [], time.monotonic() + _TRIAL_S
+        parts = self._parts(sample(self.inputs, seed), self.example, self._target.between_ops)
+        with contextlib.closing(parts):
+            for part in islice(parts, self._trial_parts):
+                made.append(part)
+                if self._trial_parts == _MOST_TRIAL_PARTS and time.monotonic() > give_up:
+                    self._trial_parts = len(made)
+                    break
+        return made
 
     def _parts(
         self, inputs: Arrays, params: Mapping[str, Any], between_ops: Callable[[], None] | None

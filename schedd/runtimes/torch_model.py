@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from schedd.errors import ScheddError
@@ -18,6 +21,7 @@ from schedd.runtimes.torch_device import (
     to_host,
 )
 from schedd.runtimes.torch_footprint import trace
+from schedd.runtimes.torch_state import ModuleState
 from schedd.tensors import Arrays, Specs, TensorSpec, describe, sample
 
 Tensors = dict[str, torch.Tensor]
@@ -36,6 +40,7 @@ def forward_model(
     """`forward` calls `module`, which is on the device."""
     source.refuse("a model that does not stream", "example")
     program = Program(forward, target, device, compiled=source.compile)
+    program.find_state(module, inputs)
     if source.half:
         program.halve(module, inputs)
     return TorchModel(program, inputs)
@@ -51,10 +56,22 @@ class Program:
         self.device = device
         self.compiled = compiled
         self.target = target
+        self.state = ModuleState(torch.nn.Module(), lambda _: None)
+
+    def find_state(self, module: torch.nn.Module, inputs: Specs) -> None:
+        self.state = ModuleState(module, lambda seed: self.call(self.eager, sample(inputs, seed)))
+
+    def call(self, forward: Forward, inputs: Arrays, *, pausable: bool = True) -> Tensors:
+        self.target.give_way()
+        with interleaved(self.target.between_ops if pausable else None):
+            tensors = to_device(inputs, self.device)
+            with torch.inference_mode():
+                return _name_outputs(forward(tensors))
 
     def halve(self, module: torch.nn.Module, inputs: Specs) -> None:
         whole = self.eager
         dtypes = {name: tensor.dtype for name, tensor in self._try(inputs).items()}
+        self.state.undo_trials()
         with interleaved(self.target.between_ops):
             module.half()
         torch.cuda.empty_cache()
@@ -69,9 +86,10 @@ class Program:
 
         self.eager = halved
         try:
-            self._try(inputs)
+            self.find_state(module, inputs)
         except RuntimeError:  # it makes float32 tensors of its own, as `image.float()` does
             self.eager = mixed
+            self.find_state(module, inputs)
 
     def warm(self, inputs: Specs) -> Tensors:
         """The results of a trial. Afterwards nothing is left to compile for these shapes."""
@@ -79,12 +97,12 @@ class Program:
         if self.compiled:
             # The worker captures the graphs, and a pool of compilers would outlive its use.
             options: Any = {"triton.cudagraphs": False, "compile_threads": 1}
-            trial = to_device(sample(inputs, 0), self.device)
             limits = ("recompile_limit", "accumulated_recompile_limit")
             with torch._dynamo.config.patch(dict.fromkeys(limits, _MOST_COMPILATIONS)):
-                self.target.give_way()
-                with torch.inference_mode():
-                    torch.compile(self.eager, options=options)(trial)
+                self.state.recall(None)
+                self.call(
+                    torch.compile(self.eager, options=options), sample(inputs, 0), pausable=False
+                )
                 self.target.give_way()
         return results
 
@@ -99,18 +117,22 @@ class Program:
         return torch.cuda.MemPool()
 
     def _try(self, inputs: Specs) -> Tensors:
-        with interleaved(self.target.between_ops):
-            trial = to_device(sample(inputs, 0), self.device)
-            with torch.inference_mode():
-                return _name_outputs(self.eager(trial))
+        self.state.recall(None)
+        results = self.call(self.eager, sample(inputs, 0))
+        self.state.note_trial()
+        return results
 
 
-class TorchModel:
+class TorchModel(Model):
     def __init__(self, program: Program, inputs: Specs) -> None:
         self._program = program
         self.yields = not program.compiled
-        self.inputs = inputs
+        self.inputs, self.inner = inputs, program.state
         self.outputs: Specs = _specs(program.warm(inputs))
+
+    def call(self, inputs: Arrays) -> Arrays:
+        results = self._program.call(self._program.fastest, inputs, pausable=self.yields)
+        return _to_host(results)
 
     def shaped(self, inputs: Specs) -> Model:
         try:
@@ -131,8 +153,13 @@ class TorchModel:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         # Shapes that depend on values are read on the host, which makes a capture fail.
-        with torch.cuda.use_mem_pool(self._program.capture_pool):
+        drawn = _host_random_states()
+        with self._program.state.capturing(), torch.cuda.use_mem_pool(self._program.capture_pool):
             yield
+            if drawn != _host_random_states():
+                raise ScheddError(
+                    "a replay would repeat the random numbers that it draws on the host"
+                )
 
     def footprint(self) -> Footprint:
         """Compiled code cannot be traced. It fuses operators, so this is its upper bound."""
@@ -142,16 +169,22 @@ class TorchModel:
         return held_gpu_bytes()
 
     def _run(self, forward: Forward, between_ops: Callable[[], None] | None) -> Arrays | None:
+        state, inputs = self._program.state, dict(self._inputs)
+        if state.names:  # it may keep an input, whose memory the next job fills
+            inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         with torch.inference_mode():
             with interleaved(between_ops):
-                results = _name_outputs(forward(dict(self._inputs)))
+                results = _name_outputs(forward(inputs))
+            on_host = None
             # copy_ would broadcast or cast a changed result without a word.
             if (specs := _specs(results)) != self.outputs:
                 self._check_kinds(specs)
-                return {name: to_host(results[name], s.dtype) for name, s in self.outputs.items()}
-            for name, buffer in self._outputs.items():
-                buffer.copy_(results[name])
-        return None
+                on_host = _to_host({name: results[name] for name in self.outputs})
+            else:
+                for name, buffer in self._outputs.items():
+                    buffer.copy_(results[name])
+            state.after_run()
+        return on_host
 
     def _check_kinds(self, specs: Specs) -> None:
         got, loaded = ({name: s.dtype for name, s in d.items()} for d in (specs, self.outputs))
@@ -178,6 +211,14 @@ def _name_outputs(result: Any) -> Tensors:
             "or a dict of tensors with string keys"
         )
     return named
+
+
+def _host_random_states() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()])
+
+
+def _to_host(results: Tensors) -> Arrays:
+    return {name: to_host(results[name], spec.dtype) for name, spec in _specs(results).items()}
 
 
 def _specs(results: Tensors) -> dict[str, TensorSpec]:

@@ -9,6 +9,7 @@ from schedd.tensors import Signature
 from schedd.worker.feeder import Feeder
 from schedd.worker.measure import footprint_of, profile_of, worst_of
 from schedd.worker.messages import Done, Load, Ready, Run, Stage
+from schedd.worker.proof import prove
 from schedd.worker.recurrence import Recurrence, check_state
 from schedd.worker.runner import Runner
 from schedd.worker.shapes import check_rows_are_apart, every_shape
@@ -22,6 +23,9 @@ class Inference:
     def __init__(self, model: Model, load: Load, runner: Runner, descriptor: int) -> None:
         """Warms every shape, so that nothing is tuned or captured while a job waits."""
         self._runner, self._batched = runner, len(load.batches) > 1
+        inner = self._inner = model.inner
+        if inner.names and self._batched:
+            raise ScheddError(f"it keeps a state in {', '.join(inner.names)}: remove batch")
         models = every_shape(model, load)
         for each in models:
             check_state(load.state, each)
@@ -36,13 +40,17 @@ class Inference:
         )
         self._feeder = Feeder(runner, variants[0], overlaps=not self._batched)
 
-        results = b"".join(array.tobytes() for array in variants[0].try_on(1).values())
+        results = b"".join(array.tobytes() for array in variants[0].warm().values())
         for variant in variants[1:]:
-            variant.try_on(1)
+            variant.warm()
         footprints = [footprint_of(each.footprint, layout.size) for each in models]
         # The largest goes first, since the others' captures then fit in its memory.
         order = variants[::-1] if self._batched else variants
         prepared = {variant: runner.prepare(variant) for variant in order}
+        for variant in variants:  # only now, since one shape's capture may spoil another's
+            prove(variant)
+        for index in range(2 * load.max_states):  # so that their memory is counted
+            inner.keep(index)
         if self._batched:
             check_rows_are_apart(variants, load.batches)
 
@@ -60,12 +68,14 @@ class Inference:
             (slowest, variants[slowest].inputs),
             [nbytes / max(*moved, 1) for nbytes in moved],
             overlaps=self._feeder.overlaps,
+            inner_state=inner.names,
         )
 
     def launch(self, run: Run) -> Done:
         """The answer holds once the runner has finished."""
         variant, recurrence = self._variants[run.variant], self._recurrence
         self._feeder.feed(variant, run)
+        self._inner.recall(run.read_state)
         if recurrence:
             recurrence.recall(variant, run.read_state)
         on_host = variant.launch_pausably() if run.pausable else variant.launch()
@@ -77,8 +87,10 @@ class Inference:
             if recurrence:
                 on_host = recurrence.take_from_host(variant, self._slot, on_host)
             done = Done(self._slot.spill(on_host), spilled=True)
-        if recurrence and run.write_state is not None:
-            recurrence.keep(variant, run.write_state)
+        if run.write_state is not None:
+            self._inner.keep(run.write_state)
+            if recurrence:
+                recurrence.keep(variant, run.write_state)
         return done
 
     def stage(self, stage: Stage) -> None:

@@ -13,6 +13,7 @@ from schedd.runtimes.base import Generative, Model, Tools
 from schedd.tensors import Arrays, Signature, sample
 from schedd.worker.measure import footprint_of, profile_of
 from schedd.worker.messages import MAX_PART_BYTES, Done, Load, Part, Ready, Run
+from schedd.worker.proof import prove
 from schedd.worker.runner import Prepared, Runner
 from schedd.worker.slot import Layout, Signals, Slot, new_slot_file
 from schedd.worker.variant import Variant
@@ -28,9 +29,10 @@ class _Step:
         self._slot = Slot(new_slot_file(), Layout.holding([model.inputs], [model.outputs]))
         self._variant = Variant(model, runner, self._slot, runner.mirror(self._slot))
         self._outputs = self._slot.outputs(model.outputs)
-        self._variant.try_on(1)
+        self._variant.warm()
         self.footprint = footprint_of(model.footprint, self._slot.layout.size)
         self.prepared = runner.prepare(self._variant)
+        prove(self._variant)
 
     def run(self, pausable: bool, inputs: Arrays) -> Arrays:
         self._slot.write(inputs)
@@ -72,6 +74,7 @@ class Streaming:
             footprint = step.footprint
         else:
             prepared = Prepared(eager, 0)
+            model.inner.recall(None)
             footprint = footprint_of(model.footprint, self._slot.layout.size)
         profile = profile_of(runner, prepared, footprint, first, model.gpu_bytes)
         profile = replace(profile, streams=True)
@@ -84,6 +87,7 @@ class Streaming:
             (0, signature.inputs),
             [1.0] * len(self._shapes),
             step.prepared.execution.blocking_ms if step else None,
+            inner_state=model.inner.names,
         )
 
     def launch(self, run: Run) -> Done:
@@ -95,6 +99,7 @@ class Streaming:
         for name, place in run.shared_inputs[0].items():
             segments.read_into(inputs[name], place)
         params, pace = msgspec.json.decode(run.params), self._runner.pace if run.pausable else None
+        self._model.inner.recall(run.read_state)
         with contextlib.closing(self._generate(inputs, params, pace)) as parts:
             for part in parts:
                 self._send(Part(_encode(part)))
@@ -102,6 +107,8 @@ class Streaming:
                     self._signals.wait_at_gate()
                 if self._signals.is_set(Signals.CANCEL):
                     break
+        if run.write_state is not None:
+            self._model.inner.keep(run.write_state)
         return Done()
 
     def _generate(
@@ -115,6 +122,7 @@ class Streaming:
 
     def _example(self, between_ops: Callable[[], None], inputs: Arrays | None = None) -> _Parts:
         inputs = sample(self._shapes[0], 1) if inputs is None else inputs
+        self._model.inner.recall(None)
         return self._generate(inputs, self._model.example, between_ops)
 
     def _first_part(self, between_ops: Callable[[], None], inputs: Arrays | None = None) -> bytes:

@@ -56,16 +56,25 @@ class Variant:
             self._download(self._downloads)
         return on_host
 
-    def try_on(self, inputs: Arrays | int) -> dict[str, Array]:
-        """One pausable run on these inputs, states among them, or on a sample with this seed."""
+    def warm(self) -> dict[str, Array]:
+        """A new client's first job, on a sample."""
+        self.model.inner.recall(None)
+        return self.try_on(sample(self.model.inputs, 1))
+
+    def call_plainly(self, inputs: Arrays) -> Arrays:
+        paced = functools.partial(self.enqueue, self._runner.pace)
+        return self.model.call(inputs) or self.try_on(inputs, paced)
+
+    def try_on(self, inputs: Arrays, launch: Launch | None = None) -> dict[str, Array]:
+        """One run on these inputs, states among them. By default it can be paused."""
         model, slot, runner = self.model, self._slot, self._runner
         # Wipes what the last run left, or a launch that computes nothing would seem right.
         for span in _spans(slot.layout.outputs, model.outputs):
             runner.fill(self._base + span.start, 0xFF, len(span))
-        slot.write(sample(model.inputs, inputs) if isinstance(inputs, int) else inputs)
+        slot.write(inputs)
         for span in _spans(slot.layout.inputs, model.inputs):
             runner.upload(self._base + span.start, slot.address + span.start, len(span))
-        on_host = self.launch_pausably()
+        on_host = (launch or self.launch_pausably)()
         self._download(self._kept)
         runner.wait()
         results = slot.outputs(model.outputs) if on_host is None else on_host
@@ -81,10 +90,18 @@ class Variant:
 def check_alike(got: Arrays, expected: Arrays, problem: str, tolerance: float = _TOLERANCE) -> None:
     """`problem` has a {} for the name of the output that differs."""
     for name, array in expected.items():
-        values = array.astype(float)
-        margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
-        if got[name].shape != values.shape or not np.allclose(got[name], values, 0, margin, True):
+        if not is_alike(got[name], array, tolerance):
             raise ScheddError(problem.format(repr(name)))
+
+
+def is_alike(got: Array, expected: Array, tolerance: float = _TOLERANCE) -> bool:
+    if got.shape != expected.shape:
+        return False
+    if np.array_equal(got, expected):  # as is usual, and it takes no copies
+        return True
+    values = expected.astype(float)
+    margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
+    return np.allclose(got, values, 0, margin, True)
 
 
 def _spans(offsets: Mapping[str, int], specs: Specs) -> list[range]:

@@ -58,7 +58,7 @@ def _device() -> Any:
     if (version := call(cu.cuDriverGetVersion)) < _NEEDS_DRIVER:
         raise ScheddError(
             f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}: "
-            "upgrade to one for CUDA 13 (R580 or JetPack 7)"
+            "upgrade to one for CUDA 13 (R580, JetPack 7 on Thor or JetPack 7.2 on Orin)"
         )
     return device
 

@@ -5,6 +5,7 @@ import graphlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -21,21 +22,22 @@ _TIMED_RUNS = 5
 class Graph:
     """Nodes are numbered in an order in which they can run."""
 
-    def __init__(self, context: Context, stream: Any, enqueue: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        stream: Any,
+        enqueue: Callable[[], None],
+        capturing: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         self._context, self._stream = context, stream
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        call(cu.cuStreamBeginCapture, stream, mode)
-        try:
-            enqueue()
-        except Exception:
-            cu.cuStreamEndCapture(stream)
-            raise
-        self._graph = call(cu.cuStreamEndCapture, stream)
-
-        nodes, _ = call(cu.cuGraphGetNodes, self._graph, call(cu.cuGraphGetNodes, self._graph)[-1])
-        host = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST
-        if any(call(cu.cuGraphNodeGetType, node) == host for node in nodes):
+        self._enqueue, self._capturing = enqueue, capturing
+        self._graph, nodes = self._capture()
+        self._as_captured = [int(node) for node in nodes]
+        self._kinds = _kinds(nodes)
+        if cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST in self._kinds:
             raise ScheddError("it calls back to the host, which may not bear repeating")
+        # As cuBLAS does for its workspace. Such a graph can be added to, but not cloned or cut.
+        self._allocates = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_ALLOC in self._kinds
         self._parents: dict[int, list[Any]] = defaultdict(list)
         overlapping = set()
         if count := call(cu.cuGraphGetEdges, self._graph)[-1]:
@@ -59,11 +61,12 @@ class Graph:
 
     def pieces(self, points: Sequence[int]) -> list[Any]:
         """The graph cut before each of these nodes, to be launched in order on one stream."""
+        if self._allocates:
+            raise ScheddError("it allocates memory as it runs, so it can pause only at gates")
         pieces = []
         for start, end in pairwise([*points, len(self._nodes)]):
-            clone = call(cu.cuGraphClone, self._graph)
-            outside = self._nodes[:start] + self._nodes[end:]
-            for node in [call(cu.cuGraphNodeFindInClone, node, clone) for node in outside]:
+            clone, twin_of = self._clone()
+            for node in list(map(twin_of, self._nodes[:start] + self._nodes[end:])):
                 call(cu.cuGraphDestroyNode, node)
             pieces.append(self._instantiate(clone))
         return pieces
@@ -149,20 +152,45 @@ class Graph:
         return add_gate
 
     def _with_nodes_before(self, additions: dict[int, AddNode]) -> Any:
-        clone = call(cu.cuGraphClone, self._graph)
+        clone, twin_of = self._clone()
         for index, add_node in additions.items():
-            node, *parents = (
-                call(cu.cuGraphNodeFindInClone, original, clone)
-                for original in [self._nodes[index], *self._parents[int(self._nodes[index])]]
-            )
-            if parents:
+            original = self._nodes[index]
+            node, *parents = map(twin_of, [original, *self._parents[int(original)]])
+            if parents and not self._allocates:
                 targets = [node] * len(parents)
                 call(cu.cuGraphRemoveDependencies, clone, parents, targets, None, len(parents))
             call(cu.cuGraphAddDependencies, clone, [add_node(clone, parents)], [node], None, 1)
         return self._instantiate(clone)
+
+    def _capture(self) -> tuple[Any, list[Any]]:
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with self._capturing():
+            call(cu.cuStreamBeginCapture, self._stream, mode)
+            try:
+                self._enqueue()
+            except Exception:
+                cu.cuStreamEndCapture(self._stream)
+                raise
+            graph = call(cu.cuStreamEndCapture, self._stream)
+        return graph, call(cu.cuGraphGetNodes, graph, call(cu.cuGraphGetNodes, graph)[-1])[0]
+
+    def _clone(self) -> tuple[Any, Callable[[Any], Any]]:
+        """With a way to find each node in it."""
+        if not self._allocates:
+            clone = call(cu.cuGraphClone, self._graph)
+            return clone, lambda node: call(cu.cuGraphNodeFindInClone, node, clone)
+        again, nodes = self._capture()
+        if _kinds(nodes) != self._kinds:
+            raise ScheddError("each capture gives another graph")
+        twins = dict(zip(self._as_captured, nodes, strict=True))
+        return again, lambda node: twins[int(node)]
 
     def _instantiate(self, clone: Any) -> Any:
         executable = call(cu.cuGraphInstantiate, clone, 0)
         call(cu.cuGraphUpload, executable, self._stream)
         call(cu.cuGraphDestroy, clone)
         return executable
+
+
+def _kinds(nodes: Sequence[Any]) -> list[Any]:
+    return [call(cu.cuGraphNodeGetType, node) for node in nodes]

@@ -23,9 +23,10 @@ from schedd.worker.cuda.spacing import HOST_SPACING_MS, gate_spacing_ms, host_pa
 from schedd.worker.cuda.spinner import Spinner
 from schedd.worker.cuda.transfers import PinnedSegments, SideStream
 from schedd.worker.messages import Load, Setup
+from schedd.worker.proof import check_replay
 from schedd.worker.runner import Paced, Prepared, Runner, longest_step_ms, quickest_ms
 from schedd.worker.slot import Signals, Slot
-from schedd.worker.variant import Variant, check_alike
+from schedd.worker.variant import Variant
 
 _FENCE = {"inside": Want(None, 5), "outside": Want(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
@@ -101,7 +102,7 @@ class CudaRunner(Runner):
             why = str(error).partition("\n")[0][:300]
         variant.launch = variant.enqueue
         variant.launch_pausably = functools.partial(variant.enqueue, self.pace)
-        run_ms = quickest_ms(lambda: variant.try_on(1))
+        run_ms = quickest_ms(variant.warm)
         return Prepared(
             self.eagerly(variant.enqueue if variant.model.yields else None, why), run_ms
         )
@@ -178,10 +179,8 @@ class CudaRunner(Runner):
         return bool(code == cu.CUresult.CUDA_SUCCESS)
 
     def _use_graph(self, variant: Variant) -> Prepared:
-        """A capture freezes whatever the model does on the host, so it is checked on new inputs."""
-        variant.try_on(1)  # lazy loading and tuning cannot happen in a capture
+        variant.warm()  # lazy loading and tuning cannot happen in a capture
         graph = self._capture(variant)
-        expected = variant.try_on(2)
         stretches_ms, cost_ms = graph.stretches_ms(self._gate_address)
         spacing_ms = gate_spacing_ms(cost_ms) if self._gate_address else HOST_SPACING_MS
         runs_ms = pause_points(stretches_ms, spacing_ms)
@@ -193,7 +192,7 @@ class CudaRunner(Runner):
             awaited, blocking_ms = host_pacing(list(runs_ms.values()))
             pieces = list(zip(graph.pieces(points), awaited, strict=True))
             variant.launch_pausably = functools.partial(self._launch_pieces, pieces)
-        check_alike(variant.try_on(2), expected, "a replay gave another {} than the model did")
+        check_replay(variant)
         variant.launch = self._replay(graph.whole())
         execution = Execution(
             self._context.device_name,
@@ -212,8 +211,7 @@ class CudaRunner(Runner):
                 raise ScheddError("its results have no fixed size")
 
         try:
-            with variant.model.capturing():
-                return Graph(self._context, self._stream, enqueue)
+            return Graph(self._context, self._stream, enqueue, variant.model.capturing)
         except Exception:
             if not self.recover():
                 raise
@@ -221,8 +219,7 @@ class CudaRunner(Runner):
         self._signals.wait_at_gate()
         variant.enqueue()
         self.wait()
-        with variant.model.capturing():
-            return Graph(self._context, self._stream, enqueue)
+        return Graph(self._context, self._stream, enqueue, variant.model.capturing)
 
     def _replay(self, executable: Any) -> Callable[[], None]:
         def launch() -> None:

@@ -1,0 +1,215 @@
+"""Saves the attributes of a PyTorch module, tells which have changed, and puts them back."""
+
+import functools
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributions import Distribution
+
+_MISSING = object()
+_SMALL_BYTES = 256 << 10
+_BY_VALUE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, range)
+
+
+class Attribute(NamedTuple):
+    module: nn.Module
+    key: str
+
+    def get(self) -> Any:
+        if self.is_scripted:
+            return getattr(self.module, self.key)
+        return self._table().get(self.key, _MISSING)
+
+    def set(self, value: Any) -> None:
+        if self.is_scripted:
+            setattr(self.module, self.key, value)
+        elif value is _MISSING:
+            self._table().pop(self.key, None)
+        else:
+            self._table()[self.key] = value
+
+    @property
+    def is_scripted(self) -> bool:
+        return isinstance(self.module, torch.jit.ScriptModule)
+
+    def _table(self) -> dict[str, Any]:
+        registered = self.module._buffers, self.module._parameters
+        return next((table for table in registered if self.key in table), vars(self.module))
+
+
+def attributes_of(root: nn.Module) -> dict[str, Attribute]:
+    """Its own and its submodules', by dotted name."""
+    found: dict[str, Attribute] = {}
+    for path, module in root.named_modules():
+        keys: Iterable[str] = [*module._buffers.keys(), *module._parameters.keys()]
+        if isinstance(module, torch.jit.ScriptModule):
+            keys = [*keys, *module._concrete_type.get_attributes()]
+        else:
+            keys = [*keys, *(key for key in vars(module) if key not in ("_buffers", "_parameters"))]
+        found |= {f"{path}.{key}".lstrip("."): Attribute(module, key) for key in keys}
+    return found
+
+
+class SavedTensor(NamedTuple):
+    tensor: torch.Tensor
+    data: torch.Tensor  # its memory, since `tensor.data = other` gives it another
+    version: int
+    copy: torch.Tensor | None
+
+    def same_memory(self, other: "SavedTensor") -> bool:
+        return self.data.data_ptr() == other.data.data_ptr()
+
+    def restore(self) -> None:
+        if self.tensor.data_ptr() != self.data.data_ptr():
+            self.tensor.data = self.data
+        if self.copy is not None:
+            self.data.copy_(self.copy)
+
+
+class Saved:
+    """One value, with all that it holds."""
+
+    def __init__(self, value: Any = _MISSING) -> None:
+        self.value = value
+        self.tensors: list[SavedTensor] = []
+        self.rest: list[Any] = []  # all but the tensors' values, in a form that can be compared
+        self.undo: list[Callable[[], object]] = []
+
+    def restore_objects(self) -> Any:
+        """In place, so that whatever else refers to them sees it too."""
+        for undo in self.undo:
+            undo()
+        return self.value
+
+    def restore(self) -> Any:
+        for tensor in self.tensors:
+            tensor.restore()
+        return self.restore_objects()
+
+    def same_form(self, other: "Saved") -> bool:
+        return self.rest == other.rest
+
+    def same_values(self, other: "Saved") -> bool:
+        return self.same_form(other) and all(map(_same_values, self.tensors, other.tensors))
+
+    def untouched(self, later: "Saved") -> bool:
+        """False also for a tensor that was written or replaced with the values that it had."""
+        return self.same_values(later) and all(
+            was.same_memory(now) and was.version == now.version
+            for was, now in zip(self.tensors, later.tensors, strict=True)
+        )
+
+
+class Snapshot:
+    """Saves values. An object that two of them hold is saved with the first.
+
+    Large parameters are never copied, and other large tensors only within `room_bytes`.
+    """
+
+    def __init__(self, apart: Iterable[int], room_bytes: float = math.inf) -> None:
+        """`apart` has the ids of objects not to look into. A room below 0 means no copies."""
+        self._seen, self._room_bytes = set(apart), room_bytes
+
+    def save(self, value: Any) -> Saved:
+        saved, pending = Saved(value), [value]
+        while pending:
+            pending += self._save_one(pending.pop(), saved)
+        return saved
+
+    def _save_one(self, value: Any, saved: Saved) -> Iterable[Any]:
+        """Returns what the value holds."""
+        if _is_plain_tensor(value):
+            saved.tensors.append(self._save_tensor(value))
+            saved.rest.append((value.dtype, value.shape, value.device))
+        elif value is None or isinstance(value, _BY_VALUE):
+            saved.rest.append(repr(value) if isinstance(value, float | np.generic) else value)
+        elif isinstance(value, tuple):
+            saved.rest.append(len(value))
+            return value
+        elif id(value) in self._seen:
+            saved.rest.append(type(value))
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            saved.rest.append((value.shape, value.dtype, data := value.tobytes()))
+            if not value.dtype.hasobject:
+                copy = np.frombuffer(data, value.dtype).reshape(value.shape)
+                saved.undo.append(functools.partial(np.copyto, value, copy))
+        elif isinstance(value, dict | list | set | deque) and not _is_frozen(value):
+            self._seen.add(id(value))
+            items = list(value.items() if isinstance(value, dict) else value)
+            saved.rest.append((type(value), len(items)))
+            saved.undo.append(functools.partial(_refill, value, items))
+            return items
+        elif _is_open(value):
+            self._seen.add(id(value))
+            saved.rest.append(type(value))
+            return [vars(value)]
+        else:
+            saved.rest.append(id(value))
+            saved.undo.append(lambda: value)  # keeps it, and so its id, alive
+        return ()
+
+    def _save_tensor(self, tensor: torch.Tensor) -> SavedTensor:
+        data, version = tensor.detach(), version_of(tensor)
+        if is_broadcast(data):  # it cannot be written to
+            return SavedTensor(tensor, data, version, None)
+        copied = self._room_bytes >= 0 and data.nbytes <= _SMALL_BYTES
+        if not (copied or isinstance(tensor, nn.Parameter)) and data.nbytes <= self._room_bytes:
+            self._room_bytes -= data.nbytes
+            copied = True
+        return SavedTensor(tensor, data, version, data.clone() if copied else None)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written to, where PyTorch counts that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_broadcast(tensor: torch.Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_plain_tensor(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def _is_frozen(container: object) -> bool:
+    return type(container).__module__.startswith("torch.fx")
+
+
+def _is_open(value: object) -> bool:
+    """Whether to look into it. Python's and PyTorch's own objects lead to the whole process."""
+    package = type(value).__module__.partition(".")[0]
+    foreign = package in sys.stdlib_module_names or package == "torch"
+    return isinstance(getattr(value, "__dict__", None), dict) and (
+        not foreign or isinstance(value, nn.Module | SimpleNamespace | Distribution)
+    )
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def _same_values(one: SavedTensor, other: SavedTensor) -> bool:
+    if one.copy is None and other.copy is None and one.same_memory(other):
+        return one.version == other.version
+    a, b = (each.data if each.copy is None else each.copy for each in (one, other))
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

@@ -1,0 +1,193 @@
+"""What a run changes in a PyTorch module, kept for each client apart.
+
+Trial runs show which attributes are state. One that every run writes is, unless it is a tensor
+whose old values no run reads, such as a scratch buffer. One that only the first run writes is a
+cache, unless the results depend on it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from schedd.errors import ScheddError
+from schedd.runtimes.base import InnerState
+from schedd.runtimes.torch_snapshot import (
+    Attribute,
+    Saved,
+    Snapshot,
+    attributes_of,
+    is_broadcast,
+    version_of,
+)
+
+Trial = Callable[[int], object]  # runs the module on the sample with this seed, for its results
+_Values = dict[str, Saved]
+_ROOM_BYTES = 256 << 20  # for copies of large buffers, which may be a quantised model's weights
+_NO_COPIES = -1
+_ABSENT = Saved()
+_OVERWRITES = ("copy_", "zero_", "fill_")
+
+
+class ModuleState(InnerState):
+    def __init__(self, module: nn.Module, trial: Trial) -> None:
+        if any(isinstance(each, LazyModuleMixin) for each in module.modules()):
+            trial(0)  # it has no weights until then
+        self._module = module
+        self._modules = [id(each) for each in module.modules()]
+        self._attributes: dict[str, Attribute] = {}
+        self._kept: dict[int, _Values] = {}
+        self._held: list[_Values] = []
+        self._captured = False
+        initial = self._save_all(_ROOM_BYTES)
+        try:
+            changed, state = self._find(trial, initial)
+        except Exception:
+            self._put_back(initial, self._changed(initial, self._save_all(_NO_COPIES)))
+            raise
+        self.names = tuple(state)
+        self._as_saved = {name: initial.get(name, _ABSENT) for name in changed}
+        self._initial = {name: self._as_saved[name] for name in state}
+        self.recall(None)
+        tensors = [each.data for saved in self._initial.values() for each in saved.tensors]
+        addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        self._fixed = len(addresses) == len(tensors) and not any(map(is_broadcast, tensors))
+        self._devices = {tensor.device.type for tensor in tensors}
+
+    def recall(self, index: int | None) -> None:
+        self._restore(self._initial if index is None else self._kept[index])
+
+    def keep(self, index: int) -> None:
+        self._kept[index] = self._save(self.names)
+
+    def undo_trials(self) -> None:
+        """Its caches too."""
+        self._restore(self._as_saved)
+
+    def note_trial(self) -> None:
+        self._fixed &= not self._reshaped(self._save(self.names, _NO_COPIES))
+
+    def after_run(self) -> None:
+        """A graph knows only the tensors that were there at first, so new values go into those."""
+        if not (self.names and self._fixed):
+            return
+        now = self._save(self.names, _NO_COPIES)
+        if changed := self._reshaped(now):
+            if self._captured:
+                raise ScheddError(f"{changed[0]} is no longer as it was when it was captured")
+            return
+        moves = [
+            (first, latest.data.clone())  # it may be another of the first ones
+            for name, saved in self._initial.items()
+            for first, latest in zip(saved.tensors, now[name].tensors, strict=True)
+            if not first.same_memory(latest)
+        ]
+        for first, values in moves:
+            first._replace(copy=values).restore()
+        for name, saved in self._initial.items():
+            self._attributes[name].set(saved.restore_objects())
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        if self.names and not (self._fixed and self._devices == {"cuda"}):
+            raise ScheddError(
+                f"its state in {', '.join(self.names)} is more than GPU tensors of fixed shapes"
+            )
+        yield
+        self._captured = True
+        # The graph reads the module's caches, which a run at another shape would free.
+        self._held.append(self._save_all(_NO_COPIES))
+
+    def _find(self, trial: Trial, initial: _Values) -> tuple[list[str], list[str]]:
+        """The attributes that runs change, and those of them that are state."""
+        trial(0)
+        changed = self._changed(initial, self._save_all(_NO_COPIES))
+        after_one = self._save(changed)
+        reads = _Reads(each.data for saved in after_one.values() for each in saved.tensors)
+        with reads if changed else contextlib.nullcontext():
+            trial(1)
+        changed += self._changed(initial, self._save_all(_NO_COPIES))
+        changed = list(dict.fromkeys(changed))
+
+        def matters(name: str, now: Saved) -> bool:
+            was = after_one.get(name, _ABSENT)
+            may_be_read = self._attributes[name].is_scripted or reads.has_read(was)
+            return not was.untouched(now) and (may_be_read or not was.same_form(now))
+
+        state = [n for n, now in self._save(changed, _NO_COPIES).items() if matters(n, now)]
+        if len(state) < len(changed):
+            left, fresh = (self._outcome(trial, initial, put, state) for put in (state, changed))
+            from_inputs = (
+                reads.has_read(was) and not was.same_values(now)
+                for name, now in self._save(after_one, _NO_COPIES).items()
+                if name not in state and (was := after_one[name]).same_form(now)
+            )
+            if any(from_inputs) or not left.same_values(fresh):
+                state = changed
+        for name in state:
+            for each in initial.get(name, _ABSENT).tensors:
+                if each.copy is None and each.version != version_of(each.tensor):
+                    raise ScheddError(
+                        f"a run changes {name}, which is too large to keep for each client: make "
+                        "it an input and an output, and name them in state"
+                    )
+        return changed, state
+
+    def _outcome(self, trial: Trial, initial: _Values, put: list[str], state: list[str]) -> Saved:
+        """A run's results and state, with `put` as they were saved and the same random numbers."""
+        self._put_back(initial, put)
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            results = trial(1)
+        return Snapshot(self._modules).save((results, *(self._attributes[n].get() for n in state)))
+
+    def _reshaped(self, now: _Values) -> list[str]:
+        return [name for name in self.names if not self._initial[name].same_form(now[name])]
+
+    def _put_back(self, initial: _Values, names: Iterable[str]) -> None:
+        self._restore({name: initial.get(name, _ABSENT) for name in names})
+
+    def _changed(self, before: _Values, after: _Values) -> list[str]:
+        return [name for name in after if not before.get(name, _ABSENT).untouched(after[name])]
+
+    def _save_all(self, room_bytes: float) -> _Values:
+        self._attributes |= attributes_of(self._module)
+        return self._save(self._attributes, room_bytes)
+
+    def _save(self, names: Iterable[str], room_bytes: float = float("inf")) -> _Values:
+        snapshot = Snapshot(self._modules, room_bytes)
+        return {name: snapshot.save(self._attributes[name].get()) for name in names}
+
+    def _restore(self, values: _Values) -> None:
+        for name, saved in values.items():
+            with torch.inference_mode():
+                self._attributes[name].set(saved.restore())
+
+
+class _Reads(TorchFunctionMode):
+    """Notes which of these tensors an operator uses before one has overwritten them."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._unused = {_memory(tensor) for tensor in tensors}
+        self._read: set[int] = set()
+
+    def has_read(self, saved: Saved) -> bool:
+        return not self._read.isdisjoint(_memory(each.data) for each in saved.tensors)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            for index, leaf in enumerate(tree_leaves((args, kwargs))):
+                if type(leaf) in (torch.Tensor, nn.Parameter) and _memory(leaf) in self._unused:
+                    self._unused.remove(_memory(leaf))
+                    whole = leaf.nbytes == leaf.untyped_storage().nbytes()
+                    if not (index == 0 and whole and func.__name__ in _OVERWRITES):
+                        self._read.add(_memory(leaf))
+        return func(*args, **(kwargs or {}))
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
