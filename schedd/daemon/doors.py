@@ -40,7 +40,7 @@ class Doors:
 
     @property
     def problem(self) -> str | None:
-        return self._mqtt.problem
+        return self._socket.problem or self._mqtt.problem
 
     @property
     def open_jobs(self) -> int:
@@ -54,7 +54,8 @@ class Doors:
         if self._config.device.gpu_index is not None:
             self._dispatcher.rehearse = stack.enter_context(contextlib.closing(DryRun()))
         if self._config.broker.embedded:
-            await stack.enter_async_context(embedded_broker(self._config.broker.address))
+            address, node = self._config.broker.address, self._config.node
+            await stack.enter_async_context(embedded_broker(address, node, self._socket.group_id))
         stack.push_async_callback(self._mqtt.close)
         self._mqtt.start()
 

@@ -14,13 +14,14 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def embedded_broker(address: Address) -> AsyncIterator[None]:
+async def embedded_broker(address: Address, node: str, group_id: int | None) -> AsyncIterator[None]:
     if problem := why_not_free(address):
         raise ScheddError(
             f"broker.url: the embedded broker cannot listen on {address}: {problem}; "
             f'to use a broker that is there, add [broker] with url = "mqtt://{address}"'
         )
-    keeper = asyncio.create_task(_keep_running(address))
+    group = "" if group_id is None else str(group_id)
+    keeper = asyncio.create_task(_keep_running(str(address), node, group))
     try:
         await _until_listening(address)
         yield
@@ -29,9 +30,9 @@ async def embedded_broker(address: Address) -> AsyncIterator[None]:
         await asyncio.wait([keeper])
 
 
-async def _keep_running(address: Address) -> None:
+async def _keep_running(*arguments: str) -> None:
     while True:
-        process = processes.Child("schedd.daemon.amqtt_process", str(address))
+        process = processes.Child("schedd.daemon.amqtt_process", *arguments)
         try:
             log.error("the embedded broker %s", processes.describe_exit(await process.wait()))
         finally:

@@ -20,6 +20,7 @@ from schedd.partitions.mig import apply, planner
 from schedd.partitions.mig.gpu import Gpu
 from schedd.partitions.mig.layout import Partitions
 from schedd.partitions.mig.planner import Plan
+from schedd.system import watchdog
 from schedd.transport.frames import peer_of
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,8 @@ class Loan:
         with contextlib.suppress(OSError):
             if not self._writer.is_closing():
                 self._writer.write(order.line())
-            line = await asyncio.wait_for(self._reader.readline(), _CHANGE_S)
+            async with watchdog.timeout(_CHANGE_S):
+                line = await self._reader.readline()
             if line and (problem := msgspec.json.decode(line, type=_Message).problem):
                 raise ScheddError(problem)
 
@@ -117,7 +119,8 @@ async def taking_loans(gpu_index: int, on_offer: Callable[[Loan], None]) -> Asyn
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             if peer_of(writer.get_extra_info("socket")).uid in (0, os.geteuid()):
-                line = await asyncio.wait_for(reader.readline(), _OFFER_S)
+                async with watchdog.timeout(_OFFER_S):
+                    line = await reader.readline()
                 on_offer(Loan(msgspec.json.decode(line, type=_Message), reader, writer))
                 return
         writer.close()
