@@ -18,9 +18,8 @@ from schedd.daemon.exchange import INLINE_JSON_VALUES, Caller, Exchange, Tally
 from schedd.daemon.metrics import Metrics
 from schedd.daemon.offload import Offload
 from schedd.daemon.offload_messages import Answer, Broken, Wake
-from schedd.errors import ScheddError
 from schedd.policies.base import Ticket
-from schedd.protocol import image_encoding, topics
+from schedd.protocol import topics
 from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, boot_id
 from schedd.protocol.pools import why_not_pooled
 from schedd.protocol.topics import JobId
@@ -28,6 +27,7 @@ from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.holds import Holds
 from schedd.scheduling.job import Job
 from schedd.scheduling.workload import Workload
+from schedd.system.watchdog import Watchdog
 from schedd.tensors import total_bytes, total_values
 from schedd.transport.frames import Payload
 from schedd.transport.spool import Spool
@@ -55,13 +55,9 @@ class Intake:
         return sum(tally.recent.open_jobs for tally in self._tallies.values())
 
     async def get_ready_for(self, config: Config, models: Mapping[str, Workload]) -> None:
-        """Checks image tables, and starts the helpers that a job with a deadline might wait for."""
+        """Starts the helpers that a job with a deadline might wait for."""
         for name, model in models.items():
             declared = config.workloads[name]
-            try:
-                image_encoding.check(model.signature, declared.image)
-            except ScheddError as error:
-                raise ScheddError(f"workloads.{name}.{error}") from None
             large = (
                 total_values(model.inputs) + total_values(model.outputs) > INLINE_JSON_VALUES / 8
             )
@@ -165,7 +161,7 @@ class Intake:
         within_s = limits.arrival_s(exchange.nbytes)
         detail = f"expected its whole payload within {within_s:.0f} s; it stopped coming"
         stalled = Failure("refused", Reason.BAD_INPUT, detail)
-        self._give_up_at(exchange.arrived_ns + within_s * 1e9, exchange, stalled)
+        exchange.set_alarm(Watchdog(within_s, functools.partial(self._give_up, exchange, stalled)))
 
     def abandon(self, caller: Caller) -> None:
         """It has gone, so nothing is kept or done for it."""
@@ -239,10 +235,6 @@ class Intake:
         self._refuse(exchange, failure)
         self._advance_line(exchange)
 
-    def _give_up_at(self, at_ns: float, exchange: Exchange, failure: Failure) -> None:
-        give_up = functools.partial(self._give_up, exchange, failure)
-        exchange.set_alarm(self._dispatcher.clock.alarm(at_ns, give_up))
-
     def _lose_sight(self, exchange: Exchange) -> None:
         if exchange.sighted and exchange.workload:
             exchange.sighted = False
@@ -272,7 +264,8 @@ class Intake:
         ticket, _ = _ticket(exchange, exchange.workload, exchange.options or Options())
         if ticket.has_deadline and not exchange.workload.terms.config.runs_late:
             exchange.has_deadline = True
-            self._give_up_at(ticket.deadline_ns, exchange, _EXPIRED)
+            expire = functools.partial(self._give_up, exchange, _EXPIRED)
+            exchange.set_alarm(self._dispatcher.clock.alarm(ticket.deadline_ns, expire))
 
     def _converted(self, exchange: Exchange, answer: Answer) -> None:
         if isinstance(answer, Broken):
