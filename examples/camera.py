@@ -20,7 +20,6 @@ async def main() -> None:
     loop = asyncio.get_running_loop()
     # Rates are kept by client name, so a camera has a fixed one.
     async with Client("unix://", name="front-camera") as client:
-        await client.wait_ready()
         frame = client.shared_array((1, 240, 320, 3), "uint8")
         for number in itertools.count():
             capture_into(frame, number)

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from schedd.client.calls import Calls, Encoding, Wish
+from schedd.client.forks import after_fork
 from schedd.client.results import JobError, Result, Unavailable
 from schedd.client.session import Session
 from schedd.client.shared import SharedTensors
@@ -59,26 +60,23 @@ class Client:
         tls: ssl.SSLContext | None = None,
         on_reply: Callable[[JobId], None] | None = None,
     ) -> None:
-        token = secrets.token_hex(4)
         self.node = check_name(node or os.environ.get("SCHEDD_NODE") or default_node())
-        self.name = check_name(name or f"client-{token}")
+        self.name = check_name(name or f"client-{secrets.token_hex(4)}")
         self.timeout_s = timeout_s
-        url = url or os.environ.get("SCHEDD_BROKER") or DEFAULT_BROKER
+        self._url = url = url or os.environ.get("SCHEDD_BROKER") or DEFAULT_BROKER
         if tls and not url.lower().startswith("mqtts://"):
             raise ValueError("tls is used only with an mqtts:// URL")
-        way: Way
-        self._socket = SocketWay(url, self.node) if url.startswith(UNIX) else None
-        if self._socket:
-            way = self._socket
-        else:
+        self._broker: Broker | None = None
+        if not url.startswith(UNIX):
             if password is None and username:
                 password = os.environ.get("SCHEDD_PASSWORD")
-            broker = Broker(broker_address(url), username, password, tls)
-            way = BrokerWay(broker, self.node, self.name, token, qos)
+            self._broker = Broker(broker_address(url), username, password, tls)
+        self._window, self._qos, self._on_reply = window, qos, on_reply
         reserve_descriptors()  # each job in flight may open one
-        self._shared = SharedTensors(self.node, self.name)
-        self._calls = Calls(self.name, token, self._shared)
-        self._session = Session(way, self.node, window, self._follow, on_reply)
+        self._shared = SharedTensors(self.node, self.name, proves=self._broker is not None)
+        self._calls = Calls(self.node, self.name, self._shared)
+        self._session = self._new_session()
+        after_fork(self, Client._leave_parent)
 
     async def __aenter__(self) -> Self:
         self._session.start()
@@ -88,8 +86,6 @@ class Client:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for job in () if self._session.pooled else self._session.inboxes:
-            self._session.send(job, "cancel")
         await self._session.close()
         self._shared.close()
 
@@ -182,36 +178,43 @@ class Client:
         """Waits for an external workload's turn, and keeps less urgent work paused in the block."""
         session, timeout_s = self._session, timeout_s or self.timeout_s
         wish = Wish(workload, {}, deadline_ms, encoding="hold")
-        await session.wait_for_room(timeout_s)
+        await session.wait_for_room(timeout_s, wish.began)
         call, refused = self._calls.make(wish, session.status, session.pooled), False
         try:
             try:
-                inbox = session.open(call.job, call.encoding, call.payload)
-                encoding, reply = await session.receive(inbox, timeout_s, wish.sent_ns / 1e9)
+                encoding, reply = await session.exchange(call, timeout_s, wish.began)
                 if encoding != "hold":
                     self._calls.read(call, encoding, reply)
             except JobError:
                 refused = True
                 raise
-            finally:
-                session.forget(call.job)
             yield msgspec.json.decode(reply, type=Grant)
         finally:
             if not refused:  # after a timeout too, since the turn might yet come
                 session.send(call.job, "release")
 
     async def _run(self, wish: Wish, timeout_s: float) -> Result:
-        session = self._session
-        await session.wait_for_room(timeout_s)
-        call = self._calls.make(wish, session.status, session.pooled)
-        try:
-            inbox = session.open(call.job, call.encoding, call.payload)
-            poll_s = session.poll_s.get(wish.workload, 0) if session.way.is_local else 0
-            reply = await session.receive(inbox, timeout_s, wish.sent_ns / 1e9, poll_s)
-            return Result(self._calls.read_whole(call, *reply))
-        finally:
-            session.forget(call.job)
-            self._calls.drop(call)
+        session, calls = self._session, self._calls
+        await session.wait_for_room(timeout_s, wish.began)
+        with calls.make(wish, session.status, session.pooled) as call:
+            return calls.read_whole(call, *await session.exchange(call, timeout_s, wish.began))
+
+    def _new_session(self) -> Session:
+        way: Way
+        self._socket: SocketWay | None = None
+        token = self._calls.token
+        if self._broker:
+            way = BrokerWay(self._broker, self.node, self.name, token, self._qos)
+        else:
+            way = self._socket = SocketWay(self._url, self.node)
+        return Session(way, self.node, token, self._window, self._follow, self._on_reply)
+
+    def _leave_parent(self) -> None:
+        """A forked child has job ids, connections and states of its own."""
+        parents = self._session
+        self._calls.renew(apart=parents.started)
+        self._session = self._new_session()
+        self._session.succeed(parents)
 
     def _follow(self, status: Status) -> None:
         if self._socket and self._socket.path:

@@ -14,9 +14,11 @@ import numpy.typing as npt
 import uvloop
 
 from schedd.client.asynchronous import Client
-from schedd.client.calls import Encoding, Wish
+from schedd.client.calls import Call, Encoding, Wish
+from schedd.client.forks import after_fork
 from schedd.client.lines import Lines
 from schedd.client.results import Result
+from schedd.client.session import Reply
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
@@ -44,24 +46,23 @@ class BlockingClient:
     def __init__(self, url: str | None = None, **options: Unpack[_Options]) -> None:
         self._client = client = Client(url, **options)
         self.node, self.name = client.node, client.name
+        self._begin()
+        after_fork(self, BlockingClient._begin)  # threads do not survive one
 
     def __enter__(self) -> Self:
-        way, session, calls = self._client._socket, self._client._session, self._client._calls
-        self._lines = way and Lines(way, session, calls)
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._begin()
         self._wait(self._client.__aenter__())
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._lines:
             self._lines.close()
+        loop = self._get_loop()
         self._wait(self._client.__aexit__())
-        self._wait(self._loop.shutdown_asyncgens())
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._wait(loop.shutdown_asyncgens())
+        loop.call_soon_threadsafe(loop.stop)
         self._thread.join()
-        self._loop.close()
+        loop.close()
 
     @property
     def status(self) -> Status | None:
@@ -121,7 +122,7 @@ class BlockingClient:
                 except StopAsyncIteration:
                     return
         finally:
-            if not self._loop.is_closed():
+            if self._loop and not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(parts.aclose(), self._loop)
 
     @contextlib.contextmanager
@@ -136,12 +137,38 @@ class BlockingClient:
             self._wait(held.__aexit__(None, None, None))
 
     def _run(self, wish: Wish, timeout_s: float) -> Result:
-        if self._lines and self._client._session.serving:
-            return self._lines.run(wish, timeout_s)
-        return self._wait(self._client._run(wish, timeout_s))
+        """The call is made and ended on this thread, so it is over even if Ctrl-C ends the wait."""
+        session, calls = self._client._session, self._client._calls
+        if not session.serving:
+            self._wait(session.wait_for_room(timeout_s, wish.began))
+        exchange = self._lines.exchange if self._lines else self._exchange_on_loop
+        with calls.make(wish, session.status, session.pooled) as call:
+            return calls.read_whole(call, *exchange(call, timeout_s, wish.began))
+
+    def _exchange_on_loop(self, call: Call, timeout_s: float, began: float) -> Reply:
+        async def exchange() -> Reply:
+            await session.wait_for_room(timeout_s, began)
+            return await session.exchange(call, timeout_s, began)
+
+        session = self._client._session
+        return self._wait(exchange())
+
+    def _begin(self) -> None:
+        way = self._client._socket
+        self._lines = way and Lines(way, self._client._session)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.Lock()
+
+    def _get_loop(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                self._loop = uvloop.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+                self._thread.start()
+            return self._loop
 
     def _wait(self, coroutine: Coroutine[Any, Any, Value]) -> Value:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._get_loop())
         try:
             return future.result()
         finally:

@@ -1,10 +1,11 @@
 """Makes a call's message and reads its reply, whichever way they travel. Any thread may use it."""
 
 import itertools
+import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import urlencode
 
 import msgspec
@@ -12,8 +13,8 @@ import numpy as np
 import numpy.typing as npt
 
 from schedd.client.pool import check_served
-from schedd.client.results import JobRefused, error_for
-from schedd.client.shared import SharedTensors
+from schedd.client.results import JobRefused, Result, error_for
+from schedd.client.shared import Scratch, SharedTensors
 from schedd.protocol import json_encoding, shm_encoding, tensors_encoding
 from schedd.protocol.messages import (
     Bytes,
@@ -24,9 +25,8 @@ from schedd.protocol.messages import (
     boot_id,
     options_as_text,
 )
-from schedd.protocol.segments import Segment
 from schedd.protocol.status import Status
-from schedd.protocol.topics import JobId
+from schedd.protocol.topics import JobId, job_topic
 from schedd.tensors import DTYPES, Array, TensorSpec
 from schedd.transport.addresses import check_name
 
@@ -52,27 +52,45 @@ class Wish:
     streams: bool = False
     file: Bytes | memoryview = b""
     sent_ns: int = 0
+    began: float = 0
 
     def __post_init__(self) -> None:
         self.sent_ns = time.monotonic_ns()
+        self.began = self.sent_ns / 1e9
 
 
 @dataclass(slots=True)
 class Call:
+    """Use it in `with`, and leave that before the caller may touch its inputs again."""
+
     job: JobId
     encoding: str
     payload: Bytes
-    # Unless the job has an outcome it is dropped, as the daemon may yet write to it.
-    scratch: Segment | None = None
+    scratch: Scratch | None = None  # until the job has an outcome
     inputs: object = None  # shared arrays must outlive the job
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A job that runs after this has nowhere to put its result, so it moves no state.
+        if self.scratch:
+            self.scratch.remove()
 
 
 class Calls:
-    def __init__(self, name: str, token: str, shared: SharedTensors) -> None:
-        self._name, self._token, self._shared = name, token, shared
-        self._start = f"{token}-"  # job ids must differ from those of this name's last run
+    def __init__(self, node: str, name: str, shared: SharedTensors) -> None:
+        self._node, self._name, self._shared = node, name, shared
         self._numbers = itertools.count()
         self._stepped: set[str] = set()  # the workloads that should have a state of this client's
+        self._inherit = True
+        self.renew()
+
+    def renew(self, *, apart: bool = False) -> None:
+        """Begins a session. One that is `apart` takes over no other's states."""
+        self.token = secrets.token_hex(4)
+        self._start = f"{self.token}-"  # job ids must differ from those of this name's last run
+        self._inherit &= not apart
 
     def all_jobs(self, workload: str) -> JobId:
         return JobId(workload, self._name, f"{self._start}*")
@@ -95,7 +113,8 @@ class Calls:
             boot_id=boot_id(),
             reset=bool(wish.reset),
             continues=name in self._stepped,
-            session=self._token,
+            session=self.token,
+            inherit=self._inherit,
         )
         if encoding == "hold":
             return Call(job, encoding, msgspec.json.encode(options))
@@ -113,6 +132,10 @@ class Calls:
         if handles or encoding == "shm":
             scratch, outputs = self._shared.stage(arrays, handles)
             payload = shm_encoding.encode_request(handles, outputs, options, params)
+            if scratch.proof:
+                scratch.write_proof(
+                    shm_encoding.proof_of(job_topic(self._node, job, "shm"), payload)
+                )
             return Call(job, "shm", payload, scratch, arrays)
         if encoding == "json" or not (encoding or arrays):
             return Call(job, "json", json_encoding.encode_request(arrays, options, params))
@@ -122,7 +145,7 @@ class Calls:
         """Raises any outcome other than ok."""
         if encoding == "shm":
             assert call.scratch is not None
-            success = shm_encoding.decode_reply(payload, call.scratch.descriptor)
+            success = shm_encoding.decode_reply(payload, call.scratch.segment.descriptor)
         elif encoding == "tensors":
             success = tensors_encoding.decode_reply(payload)
         elif json_encoding.is_part(payload):
@@ -140,19 +163,15 @@ class Calls:
         self._end(call)
         return success
 
-    def read_whole(self, call: Call, encoding: str, payload: Bytes) -> Success:
+    def read_whole(self, call: Call, encoding: str, payload: Bytes) -> Result:
         if isinstance(success := self.read(call, encoding, payload), Success):
-            return success
+            return Result(success)
         raise _bad_input(f"{call.job.workload} streams: call stream()")
 
     def _end(self, call: Call) -> None:
         if call.scratch:
             self._shared.give_back(call.scratch)
             call.scratch = None
-
-    def drop(self, call: Call) -> None:
-        if call.scratch:
-            call.scratch.remove()
 
 
 def _bad_input(detail: str) -> JobRefused:

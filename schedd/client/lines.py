@@ -6,8 +6,8 @@ import select
 import socket
 import time
 
-from schedd.client.calls import Call, Calls, Wish
-from schedd.client.results import Result, Unavailable
+from schedd.client.calls import Call
+from schedd.client.results import Unavailable
 from schedd.client.session import Reply, Session
 from schedd.client.ways import SocketWay
 from schedd.protocol import json_encoding, topics
@@ -24,14 +24,15 @@ class Line:
         self._reader = frames.FrameReader(sock, messages.head, messages.body)
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
+        self._awaited = ""  # the result's topic, up to its encoding
         self._reply: Reply | None = None
 
     def send(self, topic: str, payload: Bytes, give_up: float) -> None:
         """If this raises, the daemon has no job."""
         frames.send_whole(self._socket, topic, payload, give_up)
 
-    def receive(self, give_up: float, poll_s: float) -> Reply:
-        sleep_from = time.monotonic() + poll_s
+    def receive(self, awaited: str, give_up: float, poll_s: float) -> Reply:
+        self._awaited, sleep_from = awaited, time.monotonic() + poll_s
         while self._reply is None:
             now = time.monotonic()
             if self._poller.poll(0 if now < sleep_from else max(0, give_up - now) * 1e3):
@@ -46,34 +47,31 @@ class Line:
         self._socket.close()
 
     def _take(self, topic: str, payload: Bytes) -> None:
-        if topic.count("/") > 2:  # it is not the status
-            self._reply = topic.rpartition("/")[2], payload
+        if topic.startswith(self._awaited):
+            self._reply = topic[len(self._awaited) :], payload
 
 
 class Lines:
     """One for each call in flight, up to the window. They are made as they are needed."""
 
-    def __init__(self, way: SocketWay, session: Session, calls: Calls) -> None:
-        self._way, self._session, self._calls = way, session, calls
+    def __init__(self, way: SocketWay, session: Session) -> None:
+        self._way, self._session = way, session
         self._idle: list[Line] = []
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore written in C
         self._closed = False
         for _ in range(session.window):
             self._turns.put(None)
 
-    def run(self, wish: Wish, timeout_s: float) -> Result:
-        give_up = wish.sent_ns / 1e9 + timeout_s
-        call = self._calls.make(wish, self._session.status)
+    def exchange(self, call: Call, timeout_s: float, began: float) -> Reply:
+        """As the session's does. Giving up closes the line, which cancels the job."""
         try:
-            self._turns.get(timeout=timeout_s)
+            self._turns.get(timeout=max(0, began + timeout_s - time.monotonic()))
             try:
-                return Result(self._calls.read_whole(call, *self._exchange(call, give_up)))
+                return self._exchange(call, began + timeout_s)
             finally:
                 self._turns.put(None)
         except (TimeoutError, queue.Empty):
             raise self._session.timed_out(timeout_s) from None
-        finally:
-            self._calls.drop(call)
 
     def close(self) -> None:
         self._closed = True
@@ -96,7 +94,8 @@ class Lines:
             if line is None:
                 line = Line(self._way.connect())
                 line.send(topic, call.payload, give_up)
-            reply = line.receive(give_up, self._session.poll_s.get(call.job.workload, 0))
+            awaited = topics.result_topic(self._session.node, call.job, "")
+            reply = line.receive(awaited, give_up, self._session.poll_s.get(call.job.workload, 0))
             if not self._closed and not json_encoding.is_part(reply[1]):
                 self._idle.append(line)
                 line = None

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from schedd.client.calls import Call
 from schedd.client.results import JobRefused, Unavailable
 from schedd.client.ways import Way
 from schedd.errors import Undeliverable
@@ -69,11 +70,13 @@ class Session:
         self,
         way: Way,
         node: str,
+        token: str,
         window: int,
         on_status: Callable[[Status], None],
         on_reply: Callable[[JobId], None] | None,
     ) -> None:
-        self.on_reply = on_reply
+        """`token` starts the id of each of its jobs."""
+        self.on_reply, self._token = on_reply, token
         self.way, self.node, self.window, self._on_status = way, node, window, on_status
         self.inboxes: dict[JobId, Inbox] = {}
         self.status: Status | None = None
@@ -83,49 +86,80 @@ class Session:
         self._own_status: Status | None = None
         self._members: dict[str, Status] = {}
         self._doubts: deque[set[JobId]] = deque()  # jobs that no member has claimed yet
-        self._changed = asyncio.Event()
-        self._line = asyncio.Lock()  # it is fair, so calls that wait keep their order
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._in_line = 0
         self._closed = False
 
+    @property
+    def started(self) -> bool:
+        return self._loop is not None and not self._loop.is_closed()
+
     def start(self) -> None:
-        self._closed = False
+        self._closed, self._loop = False, asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._line = asyncio.Lock()  # it is fair, so calls that wait keep their order
         self.way.start(self._receive, self._relink)
 
+    def succeed(self, parents: "Session") -> None:
+        """In a forked child, where the parent's must send nothing more."""
+        self.status, self._closed, parents._closed = parents.status, parents._closed, True
+
     async def close(self) -> None:
+        for job in self.inboxes:
+            self.cancel(job)
         self._closed = True
-        await self.way.close()
-        self._update()
+        if self.started:
+            await self.way.close()
+            self._update()
 
     async def until(self, condition: Callable[[Status], bool], timeout_s: float) -> Status:
+        self._start_if_needed()
         try:
             async with asyncio.timeout(timeout_s):
                 return await self._until(condition)
         except TimeoutError:
             raise self.timed_out(timeout_s) from None
 
-    async def wait_for_room(self, timeout_s: float) -> None:
+    async def wait_for_room(self, timeout_s: float, began: float) -> None:
         """The caller must open its job before it next yields."""
         if not self._in_line and self._has_room():
             return
+        self._start_if_needed()
         self._in_line += 1
         try:
-            async with asyncio.timeout(timeout_s), self._line:
+            async with asyncio.timeout(began + timeout_s - time.monotonic()), self._line:
                 await self._until(lambda _: self._has_room())
         except TimeoutError:
             raise self.timed_out(timeout_s) from None
         finally:
             self._in_line -= 1
 
+    async def exchange(self, call: Call, timeout_s: float, began: float) -> Reply:
+        """Sends a job and waits for its outcome. Giving up cancels it."""
+        inbox = self.open(call)
+        poll_s = self.poll_s.get(call.job.workload, 0) if self.way.is_local else 0
+        try:
+            return await self.receive(inbox, timeout_s, began, poll_s)
+        except BaseException:
+            self.cancel(call.job)
+            raise
+        finally:
+            self.forget(call.job)
+
     def send(self, job: JobId, encoding: str, payload: Bytes = b"") -> None:
         try:
-            self.way.send(topics.job_topic(self.node, job, encoding), payload)
+            if not self._closed:
+                self.way.send(topics.job_topic(self.node, job, encoding), payload)
         except Undeliverable as error:
             raise JobRefused("refused", Reason.BAD_INPUT, str(error)) from None
 
-    def open(self, job: JobId, encoding: str, payload: Bytes) -> Inbox:
-        self.send(job, encoding, payload)
-        inbox = self.inboxes[job] = Inbox()
+    def cancel(self, job: JobId) -> None:
+        if not self.pooled:  # it would go to any member
+            self.send(job, "cancel")
+
+    def open(self, call: Call) -> Inbox:
+        self.send(call.job, call.encoding, call.payload)
+        inbox = self.inboxes[call.job] = Inbox()
         return inbox
 
     def forget(self, job: JobId) -> None:
@@ -150,6 +184,13 @@ class Session:
 
     def timed_out(self, timeout_s: float) -> Unavailable:
         return Unavailable(f"nothing came in {timeout_s:g} s: {self._situation()}")
+
+    def _start_if_needed(self) -> None:
+        """A forked child connects at its first call, on whichever loop makes that."""
+        if self._closed:
+            raise Unavailable(self._situation())
+        if not self.started:
+            self.start()
 
     def _give_up(self, inbox: Inbox, timeout_s: float) -> None:
         inbox.fail(self.timed_out(timeout_s))
@@ -179,7 +220,11 @@ class Session:
                 return
             if inbox := self.inboxes.get(job):
                 inbox.put((encoding, payload))
-            if self.on_reply and not json_encoding.is_part(payload):
+            if (
+                self.on_reply
+                and job.job.startswith(self._token)
+                and not json_encoding.is_part(payload)
+            ):
                 self.on_reply(job)
         else:
             status = msgspec.json.decode(payload, type=Status) if payload else None

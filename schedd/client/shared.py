@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,11 +21,33 @@ class _Mapping(mmap.mmap):
     owner: "SharedTensors | None"
 
 
+class Scratch:
+    """One job's at a time: for its outputs, for inputs that were copied, and for its proof."""
+
+    def __init__(self, segment: Segment, proof: Segment | None) -> None:
+        self.segment, self.proof = segment, proof
+        self.files = [segment, proof] if proof else [segment]
+        self._maker = os.getpid()
+
+    @property
+    def usable(self) -> bool:
+        is_own = self._maker == os.getpid()  # and not a forked child's inheritance
+        return is_own and self.segment.exists and (not self.proof or self.proof.exists)
+
+    def write_proof(self, content: bytes) -> None:
+        if self.proof:
+            os.pwrite(self.proof.descriptor, content, 0)
+
+    def remove(self) -> None:
+        for each in self.files:
+            each.remove()
+
+
 class SharedTensors:
-    def __init__(self, node: str, client: str) -> None:
-        self._prefix = segments.prefix(node, client)
+    def __init__(self, node: str, client: str, *, proves: bool) -> None:
+        self._prefix, self._proves = segments.prefix(node, client), proves
         self._mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
-        self._spare: list[Segment] = []
+        self._spare: list[Scratch] = []
         self._group: int | None = None
         self._swept = False
 
@@ -44,13 +67,18 @@ class SharedTensors:
         return array
 
     def handles_of(self, arrays: Mapping[str, Array]) -> dict[str, Handle]:
-        """For those that lie, in one piece, in memory from `new_array`."""
+        """For those that lie, in one piece, in memory from `new_array` that others can open."""
         handles = {}
         for name, array in arrays.items():
             memory: object = array.base
             while isinstance(memory, np.ndarray):
                 memory = memory.base
-            if isinstance(memory, _Mapping) and memory.owner is self and array.flags.c_contiguous:
+            if (
+                isinstance(memory, _Mapping)
+                and memory.owner is self
+                and array.flags.c_contiguous
+                and memory.segment.exists
+            ):
                 memory.segment.share_with(self._group)
                 whole = array.nbytes == len(memory)
                 offset = 0 if whole else array.ctypes.data - memory.address
@@ -59,22 +87,21 @@ class SharedTensors:
 
     def stage(
         self, inputs: Mapping[str, Array], handles: dict[str, Handle]
-    ) -> tuple[Segment, Position]:
+    ) -> tuple[Scratch, Position]:
         """Copies the inputs that have no handle yet, and adds theirs. Gives the outputs' place."""
-        try:
-            scratch = self._spare.pop()
-        except IndexError:
-            scratch = self._new_segment(0)
-        scratch.share_with(self._group)
-        end = 0
+        scratch = self._take_scratch()
+        for each in scratch.files:
+            each.share_with(self._group)
+        segment, end = scratch.segment, 0
         if len(handles) < len(inputs):
-            places, end = scratch.write({n: a for n, a in inputs.items() if n not in handles})
+            places, end = segment.write({n: a for n, a in inputs.items() if n not in handles})
             for name, place in places.items():
-                handles[name] = Handle.of(inputs[name], scratch.name, place.offset, stable=True)
-        return scratch, Position(segment=scratch.name, offset=end)
+                handles[name] = Handle.of(inputs[name], segment.name, place.offset, stable=True)
+        return scratch, Position(segment=segment.name, offset=end)
 
-    def give_back(self, scratch: Segment) -> None:
+    def give_back(self, scratch: Scratch) -> None:
         """Only once its job has an outcome. Until then the daemon may write to it."""
+        scratch.write_proof(b"\0")  # the daemon has not used it up if it refused the job unread
         self._spare.append(scratch)
 
     def close(self) -> None:
@@ -83,6 +110,15 @@ class SharedTensors:
             memory.segment.remove()
         while self._spare:
             self._spare.pop().remove()
+
+    def _take_scratch(self) -> Scratch:
+        with contextlib.suppress(IndexError):
+            while not (spare := self._spare.pop()).usable:
+                spare.remove()
+            return spare
+        segment = self._new_segment(0)
+        proof = Segment(self._prefix, 0, segment.name + segments.PROOF) if self._proves else None
+        return Scratch(segment, proof)
 
     def _new_segment(self, size: int) -> Segment:
         if not self._swept:  # a daemon of another user may not remove what this one's left

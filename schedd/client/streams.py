@@ -1,6 +1,5 @@
 """A streaming job's parts, as `async for` takes them."""
 
-import contextlib
 import time
 import weakref
 from collections.abc import AsyncGenerator
@@ -54,29 +53,30 @@ async def _parts(
     status = await session.until(lambda _: session.serving, timeout_s)
     if (served := status.workloads.get(wish.workload)) and served.streams and not session.pooled:
         await session.until(lambda _: session.way.guard(jobs), timeout_s)
-    await session.wait_for_room(timeout_s)
-    call, count, has_outcome = calls.make(wish, session.status, session.pooled), 0, False
-    try:
-        inbox = session.open(call.job, call.encoding, call.payload)
-        while True:
-            reply = calls.read(call, *await session.receive(inbox, timeout_s, time.monotonic()))
-            if isinstance(reply, Success):
-                has_outcome = True
-                break
-            if reply.index > count:
-                raise Unavailable(f"part {count} was lost on its way: part {reply.index} came next")
-            if reply.index == count:  # at QoS 1 one may come twice
-                count += 1
-                yield msgspec.json.decode(reply.outputs)
-        if reply.timing.parts != count:
-            raise Unavailable(f"{count} parts came, of {reply.timing.parts}: the rest were lost")
-        ended.append(reply.timing)
-    except JobError:
-        has_outcome = True
-        raise
-    finally:
-        session.forget(call.job)
-        calls.drop(call)
-        if not has_outcome:
-            with contextlib.suppress(JobError):
-                session.send(call.job, "cancel")
+    await session.wait_for_room(timeout_s, time.monotonic())
+    count, has_outcome = 0, False
+    with calls.make(wish, session.status, session.pooled) as call:
+        try:
+            inbox = session.open(call)
+            while True:
+                reply = calls.read(call, *await session.receive(inbox, timeout_s, time.monotonic()))
+                if isinstance(reply, Success):
+                    has_outcome = True
+                    break
+                if reply.index > count:
+                    raise Unavailable(
+                        f"part {count} was lost on its way: part {reply.index} came next"
+                    )
+                if reply.index == count:  # at QoS 1 one may come twice
+                    count += 1
+                    yield msgspec.json.decode(reply.outputs)
+        except JobError:
+            has_outcome = True
+            raise
+        finally:
+            session.forget(call.job)
+            if not has_outcome:
+                session.cancel(call.job)
+    if reply.timing.parts != count:
+        raise Unavailable(f"{count} parts came, of {reply.timing.parts}: the rest were lost")
+    ended.append(reply.timing)

@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 
 import aiomqtt
 
+from schedd.client.forks import keep_from_children
 from schedd.protocol import topics
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
@@ -61,7 +62,6 @@ class BrokerWay:
         self.advice = ""
         if broker.username not in (None, name):
             self.advice = "; if the broker has an ACL, set name= to the user name"
-        self._guards: dict[JobId, Link] = {}
 
     @property
     def connected(self) -> bool:
@@ -73,6 +73,7 @@ class BrokerWay:
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
+        self._guards: dict[JobId, Link] = {}
         members = topics.member_topic(self._node)  # in case it is a pool
         self._link = Link(
             self._broker,
@@ -83,7 +84,7 @@ class BrokerWay:
                 members,
             ],
             lambda _, message: on_message(message.topic, message.payload),
-            on_change,
+            self._changed,
             qos=self._qos,
             optional=[members],
         )
@@ -98,13 +99,19 @@ class BrokerWay:
             will = aiomqtt.Will(topics.job_topic(self._node, jobs, "cancel"), b"")
             identifier = f"{self._identifier}-{len(self._guards)}"
             self._guards[jobs] = Link(
-                self._broker, identifier, [], lambda *_: None, self._on_change, qos=0, will=will
+                self._broker, identifier, [], lambda *_: None, self._changed, qos=0, will=will
             )
             self._guards[jobs].start()
         return self._guards[jobs].connected
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in (self._link, *self._guards.values())))
+
+    def _changed(self) -> None:
+        for link in (self._link, *self._guards.values()):
+            if link.socket:
+                keep_from_children(link.socket)
+        self._on_change()
 
 
 class SocketWay:
@@ -147,6 +154,7 @@ class SocketWay:
         problems = []
         for path in [Path(self._given)] if self._given else addresses.socket_paths(self._node):
             sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            keep_from_children(sock)
             try:
                 if path.parent == addresses.user_folder() and not addresses.is_trusted(path.parent):
                     raise OSError("its folder is open to another user")

@@ -4,7 +4,7 @@ from urllib.parse import parse_qsl
 
 from schedd.daemon.exchange import Exchange
 from schedd.daemon.offload_messages import Answer, Decoded, DecodeImage, DecodeJson, Done, Task
-from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding
+from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding, topics
 from schedd.protocol.messages import BadInput, Options, Place, Request, options_from_text
 from schedd.scheduling.workload import Workload
 from schedd.transport.frames import Payload
@@ -25,9 +25,16 @@ def decode(exchange: Exchange, workload: Workload, payload: Payload) -> Request:
         return tensors_encoding.decode_request(payload, signature, streams=streams)
     assert not isinstance(payload, Spool)
     if exchange.encoding == "shm":
-        node, client, uid = exchange.node, exchange.id.client, exchange.caller.uid
+        node, job, caller = exchange.node, exchange.id, exchange.caller
+        topic = topics.job_topic(node, job, "shm") if caller.anonymous else None
         return shm_encoding.decode_request(
-            payload, signature, node, client, streams=streams, owner=uid
+            payload,
+            signature,
+            node,
+            job.client,
+            streams=streams,
+            owner=caller.uid,
+            unproven_topic=topic,
         )
     if exchange.encoding == "json":
         return json_encoding.decode_request(payload, signature, streams=streams)

@@ -41,6 +41,7 @@ class Caller:
     pooled: bool = False
     jobs: dict[JobId, "Exchange"] = field(default_factory=dict)
     holds: dict[str, tuple[Workload, JobId]] = field(default_factory=dict)  # the latest granted
+    anonymous: bool = False  # anyone may send under any client's name
     gone: bool = False
 
     def is_connected(self) -> bool:

@@ -65,6 +65,7 @@ class MqttFront:
             self._direct_changed,
             qos=qos,
             largest_packet=DIRECT_BYTES + _PACKET_SPARE_BYTES,
+            checks_logins=True,
         )
         self._wanted: set[str] = set()  # the workloads that should take the short way
         self._in_order: set[str] = set()  # those of them that may take no other
@@ -118,6 +119,8 @@ class MqttFront:
 
     def _direct_changed(self) -> None:
         self._dropped = 0
+        for caller in (*self._relayed, *self._directly):
+            caller.anonymous = not self._direct.needs_login
         self._hand_over()
         self._on_change()
 
@@ -207,7 +210,8 @@ def _by_qos(
 ) -> list[Caller]:
     """They share their jobs, since a cancellation may come by another way than its job did."""
     jobs, holds = (like.jobs, like.holds) if like else ({}, {})
-    return [Caller(functools.partial(send, qos), None, pooled, jobs, holds) for qos in range(3)]
+    sends = (functools.partial(send, qos) for qos in range(3))
+    return [Caller(each, None, pooled, jobs, holds, anonymous=True) for each in sends]
 
 
 def _goes_directly(workload: Workload) -> bool:

@@ -20,7 +20,8 @@ from schedd.tensors import Array, TensorSpec, pack
 
 FOLDER = "/dev/shm"
 HELD = "held-"  # starts the name of a segment that is in use only while its maker has it locked
-_MOST_KEPT = 128
+PROOF = ".proof"  # ends the name of a file that holds a request, and that none can name
+_MOST_KEPT = 192
 
 
 def prefix(node: str, client: str) -> str:
@@ -45,8 +46,8 @@ class File:
 class Segment:
     """A new one, of this process's own. It is never cut short or replaced."""
 
-    def __init__(self, prefix: str, size: int) -> None:
-        self.name = HELD + secrets.token_hex(8)
+    def __init__(self, prefix: str, size: int, name: str | None = None) -> None:
+        self.name = name or HELD + secrets.token_hex(8)
         self.path = prefix + self.name
         self._file = File(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         self.descriptor = self._file.descriptor
@@ -55,6 +56,11 @@ class Segment:
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         # Fails now if /dev/shm is full. A later write to a mapping would die of SIGBUS.
         os.posix_fallocate(self.descriptor, 0, max(size, 1))
+
+    @property
+    def exists(self) -> bool:
+        """Others may remove it, as logind does when its user logs out."""
+        return os.fstat(self.descriptor).st_nlink > 0
 
     def share_with(self, group: int | None) -> None:
         if group != self._group:
@@ -119,6 +125,15 @@ def remove_abandoned() -> None:
 def inspect(path: str, *, writable: bool) -> os.stat_result:
     """Raises OSError unless it is a plain file that this process can open."""
     return _checked(path, writable=writable)[1]
+
+
+def use_up(path: str, content: bytes) -> os.stat_result:
+    """Raises OSError unless the file starts with that, which it then no longer does."""
+    file, info = _checked(path, writable=True)
+    if os.pread(file.descriptor, len(content), 0) != content:
+        raise OSError(0, "it holds something else, or was used before", path)
+    os.pwrite(file.descriptor, b"\0", 0)
+    return info
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """`shm`: the message only says where in shared memory the tensors lie."""
 
 import functools
+import os
+import stat
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -64,6 +66,11 @@ def encode_request(
     return msgspec.json.encode(request)
 
 
+def proof_of(topic: str, payload: Bytes) -> bytes:
+    """What a sender writes beside its output segment, to show that it can."""
+    return topic.encode() + b"\n" + payload
+
+
 def decode_request(
     payload: Bytes,
     signature: Signature,
@@ -72,38 +79,55 @@ def decode_request(
     *,
     streams: bool = False,
     owner: int | None = None,
+    unproven_topic: str | None = None,
 ) -> Request:
-    """`owner` is the sender's user, where that is known."""
+    """`owner` is the sender's user, if known. If anyone might have sent it, give its topic."""
     request = parse_json(payload, _REQUEST, "JSON with a handle for each input and the outputs")
     specs = {name: TensorSpec(h.dtype, h.shape) for name, h in request.inputs.items()}
     variant = variant_for(specs, signature)
-    inputs = {
-        name: _locate(handle, _nbytes(specs[name]), node, client, owner, writable=False)
-        for name, handle in request.inputs.items()
-    }
-    outputs = None
-    if request.outputs:
-        outputs = _locate(request.outputs, 0, node, client, owner, writable=True)
-    elif not streams:
+    if not request.outputs and (unproven_topic or not streams):
         raise BadInput('expected a place for the outputs, such as "outputs": {"segment": "reply"}')
+    proof = None
+    if unproven_topic and request.outputs:
+        path = _path(node, client, request.outputs.segment) + segments.PROOF
+        try:
+            proof = segments.use_up(path, proof_of(unproven_topic, payload))
+        except OSError as error:
+            raise _unusable(
+                f"the job's topic, a newline and its payload in {path}", error
+            ) from None
+        owner = proof.st_uid
+
+    def locate(at: Position, nbytes: int, *, writable: bool) -> Place:
+        path = _path(node, client, at.segment)
+        try:
+            info = segments.inspect(path, writable=writable)
+        except OSError as error:
+            raise _unusable(f"a segment at {path}", error) from None
+        if owner is not None and info.st_uid != owner:
+            raise BadInput(f"expected {path} to belong to the sender, user {owner}; it does not")
+        if proof and not _vouches_for(proof, info, writable=writable):
+            raise BadInput(f"expected {path} to be open to all who can write the proof; it is not")
+        if info.st_size < at.offset + nbytes:
+            raise BadInput(f"expected {at.offset + nbytes} bytes in {path}; got {info.st_size}")
+        return Place(path, at.offset, info.st_ino if at.stable is True else 0)
+
+    inputs = {n: locate(h, _nbytes(specs[n]), writable=False) for n, h in request.inputs.items()}
+    outputs = locate(request.outputs, 0, writable=True) if request.outputs else None
     params = encode_params(request.params, streams=streams)
     return Request(request, {}, inputs, outputs, variant, params)
 
 
-def _locate(
-    at: Position, nbytes: int, node: str, client: str, owner: int | None, *, writable: bool
-) -> Place:
-    path = _path(node, client, at.segment)
-    try:
-        info = segments.inspect(path, writable=writable)
-    except OSError as error:
-        hint = "; give it the socket's group" if isinstance(error, PermissionError) else ""
-        raise BadInput(f"expected a segment at {path}; got: {error.strerror}{hint}") from None
-    if owner is not None and info.st_uid != owner:
-        raise BadInput(f"expected {path} to belong to the sender, user {owner}; it does not")
-    if info.st_size < at.offset + nbytes:
-        raise BadInput(f"expected {at.offset + nbytes} bytes in {path}; got {info.st_size}")
-    return Place(path, at.offset, info.st_ino if at.stable is True else 0)
+def _vouches_for(proof: os.stat_result, segment: os.stat_result, *, writable: bool) -> bool:
+    """Whether those besides its owner who can write the proof can open the segment too."""
+    writers = proof.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    needed = writers if writable else writers << 1
+    return segment.st_mode & needed == needed and (not writers or proof.st_gid == segment.st_gid)
+
+
+def _unusable(expected: str, error: OSError) -> BadInput:
+    hint = "; give it the socket's group" if isinstance(error, PermissionError) else ""
+    return BadInput(f"expected {expected}; got: {error.strerror}{hint}")
 
 
 @_remembered

@@ -112,8 +112,9 @@ class States:
     def _find_place(self, client: str, limit: int, is_busy: Callable[[State], bool]) -> int | None:
         if len(self._held) < limit:
             return 2 * len(self._held)
-        # The sessions of one name must not push out other clients.
-        for owner in [each for each in self._held if each.client == client] or self._held:
+        # The sessions of one name must not push out all other clients, nor a fork its parent.
+        own = sorted((o for o in self._held if o.client == client), key=lambda o: o.inherit)
+        for owner in own if 2 * len(own) > limit else self._held:
             if not is_busy(self._held[owner]):
                 self._lose(owner, f"another client took its place among max_states = {limit}")
                 return self._held.pop(owner).place

@@ -25,6 +25,7 @@ MOST_IN_FLIGHT = 65_535
 PROTOCOL_LIMIT = 268_435_455
 _PACKET_OVERHEAD = 10  # fixed header, topic length, packet id and empty properties
 RETRY_S = (0.05, 1.0)
+_LOGIN_REFUSED = (0x86, 0x87)  # bad user name or password; not authorized
 
 
 def check_packet(topic: str, size: int, limit: int) -> None:
@@ -101,11 +102,14 @@ class Link:
         will: aiomqtt.Will | None = None,
         optional: Collection[str] = (),
         largest_packet: int | None = None,
+        checks_logins: bool = False,
     ) -> None:
         """The broker may refuse the `optional` filters. If it speaks MQTT 5, it drops the packets
         for this connection that are over `largest_packet`.
         """
         self._optional = optional
+        self._checks_logins = checks_logins and broker.username is not None
+        self.needs_login = False  # the broker was found to turn away those who do not log in
         self._largest_packet = largest_packet
         self._broker = broker
         self._identifier = identifier
@@ -186,6 +190,8 @@ class Link:
                 protocol, properties = aiomqtt.ProtocolVersion.V5, Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
                 properties.MaximumPacketSize = self._largest_packet
                 properties.ReceiveMaximum = MOST_IN_FLIGHT
+        if self._checks_logins:
+            self.needs_login = await self._is_refused_without_login()
         async with self._new_session(protocol, self._will, properties) as session:
             subscribed: set[str] = set()
             while missing := self._filters - subscribed:  # they may change meanwhile
@@ -200,19 +206,28 @@ class Link:
                 await anext(session.messages)  # yields nothing, and raises at the end
             raise aiomqtt.MqttError("the connection was lost")
 
+    async def _is_refused_without_login(self) -> bool:
+        try:
+            async with self._new_session(aiomqtt.ProtocolVersion.V311, None, logs_in=False):
+                return False
+        except MqttConnectError as error:
+            return error.rc in _LOGIN_REFUSED
+
     def _new_session(
         self,
         protocol: aiomqtt.ProtocolVersion,
         will: aiomqtt.Will | None,
         properties: Properties | None = None,
+        *,
+        logs_in: bool = True,
     ) -> _Session:
         broker = self._broker
         session = _Session(
             broker.address.host,
             broker.address.port,
             identifier=self._identifier,
-            username=broker.username,
-            password=broker.password,
+            username=broker.username if logs_in else None,
+            password=broker.password if logs_in else None,
             tls_context=(broker.tls or ssl.create_default_context())
             if broker.address.tls
             else None,

@@ -10,6 +10,7 @@ import pytest
 
 from schedd.client import JobRefused, Unavailable
 from schedd.protocol import topics
+from schedd.protocol.segments import Segment, prefix
 from schedd.protocol.topics import JobId
 from tests.secured import PASSWORDS, SecuredMosquitto, client_of, daemon_with, login, wait_ready
 from tests.support import external, metric, model, raw_client, until
@@ -166,3 +167,11 @@ async def test_a_service_cannot_take_the_daemons_connection(daemon, suffix):
     ):
         await settled(planner)
     assert "connection" not in daemon.log.removeprefix(before)
+
+
+async def test_a_service_that_has_logged_in_needs_no_proof_for_its_segments(daemon):
+    segment = Segment(prefix(daemon.node, "camera"), X.nbytes)
+    place = {"segment": segment.name}
+    job = {"inputs": {"x": place | {"dtype": "float32", "shape": X.shape}}, "outputs": place}
+    async with raw(daemon, "camera") as camera:
+        assert (await camera.ask("detect", "shm", job))["status"] == "ok"

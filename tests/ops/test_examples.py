@@ -54,6 +54,10 @@ def test_mosquitto_pub_alone(daemon):
     assert (reply["status"], reply["outputs"]) == ("ok", {"velocity": [[0.5, -1]]})
 
 
+def test_shared_memory_from_a_shell(daemon):
+    assert output(daemon, EXAMPLES / "shm.sh").split() == ["0.5", "-1"]
+
+
 def test_the_cpp_client_runs_a_job_and_releases_its_hold(daemon, tmp_path):
     client, source = tmp_path / "client", EXAMPLES / "client.cpp"
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror"]

@@ -312,7 +312,7 @@ def test_a_restarted_program_hears_once_that_its_state_was_lost():
     assert got == [1, 2, 1, "state_lost", 1, 2]
 
 
-def test_sessions_that_do_not_inherit_hand_nothing_on_and_evict_no_other_name():
+def test_sessions_that_do_not_inherit_hand_nothing_on_and_leave_room_for_other_names():
     apart = [("arm", {"session": str(number), "inherit": False}) for number in range(4)]
     got = steps_of(("leg", {}), *apart, ("arm", {"session": "new"}), ("leg", {}), max_states=3)
     assert got == [1, 1, 1, 1, 1, 1, 2]
