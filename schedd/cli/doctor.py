@@ -8,7 +8,7 @@ from schedd.cli.output import progress, report
 def doctor(
     config: DaemonConfig = None, url: Url = None, node: Node = None, as_json: AsJson = False
 ) -> None:
-    """Check this machine and its broker.
+    """Check this machine, its broker and the config's models.
 
     It says how to mend what it finds, changes nothing, and exits 1 on a failure.
     """

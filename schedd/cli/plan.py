@@ -13,12 +13,15 @@ def plan(config_path: ConfigPath, record: Record = None, as_json: AsJson = False
     from schedd.devices import load_record
     from schedd.planning import plan as planning
     from schedd.planning import sheet
+    from schedd.tools.inspection.faults import find_faults
 
     log_to_stderr()
     device = load_record(record) if record else None
     with using_config(config_path) as config:
-        if not device:
+        if device:
+            note("No model is loaded, so plan again on the device before you rely on this")
+        else:
             note("Loading and timing the models")
-        admission = planning.plan(config, device)
+        admission = planning.plan(config, device, find_faults)
     report(as_json, sheet.as_json(admission), "\n".join(sheet.as_text(admission)))
     raise typer.Exit(1 if admission.blocked else 0)

@@ -1,11 +1,13 @@
 """Admission from files alone: declared and saved profiles, with no model loaded."""
 
+from collections.abc import Mapping
+
 from schedd.budgets.admission import Admission
 from schedd.budgets.options import admit_from
 from schedd.budgets.supply import Supply
 from schedd.config import Config, WorkloadConfig
 from schedd.errors import ScheddError
-from schedd.fleet.assignments import source_of
+from schedd.fleet.assignments import assign, source_of
 from schedd.kernels import check_kernel
 from schedd.partitions.layout import place
 from schedd.planning.store import ProfileStore, model_key
@@ -13,12 +15,15 @@ from schedd.protocol import image_encoding
 from schedd.tensors import Signature
 
 
-def admit_on_paper(config: Config, supply: Supply) -> Admission:
-    store = ProfileStore(config)
-    known = {name: store.find_all(key) for name, key in model_keys(config).items()}
-    return admit_from(
-        config, supply, place(config, supply.partitions), known, unfit(config, supply)
-    )
+def admit_on_paper(config: Config, supply: Supply, faults: Mapping[str, str] = {}) -> Admission:
+    """`faults` tells why a workload would not load."""
+    store, keys = ProfileStore(config), model_keys(config)
+    known = {name: store.find_all(key) for name, key in keys.items()}
+    refused = {**faults, **unfit(config, supply)}
+    admission = admit_from(config, supply, place(config, supply.partitions), known, refused)
+    models = {n: (config.workloads[n], p) for n, p in admission.placement.items() if n in keys}
+    assign(config, supply.partitions, models, keys)  # raises if they cannot share their processes
+    return admission
 
 
 def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:

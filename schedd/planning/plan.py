@@ -1,6 +1,7 @@
 """What `schedd plan` does: admission on the best evidence that can be had without a change."""
 
 import logging
+from collections.abc import Callable, Mapping
 
 import uvloop
 
@@ -21,17 +22,23 @@ from schedd.scheduling.dispatcher import Dispatcher
 log = logging.getLogger(__name__)
 
 
-def plan(config: Config, record: DeviceRecord | None) -> Admission:
+def plan(
+    config: Config,
+    record: DeviceRecord | None,
+    find_faults: Callable[[Config, bool], Mapping[str, str]],
+) -> Admission:
+    """`find_faults` stands in for loading the models, and is told if they are for elsewhere."""
     if not config.partitions:
         config.check_has_workloads()
     if record:
-        return admit_on_paper(config, survey_record(config, record))
+        return admit_on_paper(config, survey_record(config, record), find_faults(config, True))
     partitions = find_partitions(config)
     with gpu_lock_if_free(config.device.gpu_index) as free:
         if free:
             return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
         log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
-        return admit_on_paper(config, survey(config, partitions, measure=False))
+        supply = survey(config, partitions, measure=False)
+        return admit_on_paper(config, supply, find_faults(config, False))
 
 
 async def _rehearse(config: Config, supply: Supply) -> Admission:

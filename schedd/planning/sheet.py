@@ -8,9 +8,10 @@ import msgspec
 from schedd.budgets.admission import Admission
 from schedd.budgets.demand import Demand
 from schedd.budgets.ledger import Use, explain
-from schedd.budgets.profile import MIB
+from schedd.budgets.profile import CONTEXT_BYTES, MIB
 
 _BAR = 20
+_SCALED = "ESTIMATE, scaled from elsewhere"
 
 
 def as_json(admission: Admission) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def as_json(admission: Admission) -> dict[str, Any]:
             "arithmetic": response and explain(response),
             "resident_threads": demand.residency[0],
             "profile": msgspec.to_builtins(demand.profile),
+            "origins": {figure: origin for figure, (origin, _) in _costs(demand).items()},
         }
 
     return {
@@ -72,7 +74,8 @@ def as_text(admission: Admission) -> Iterator[str]:
             yield from (f"  would pass with {way}" for way in refusal.ways_out)
             continue
         demand = admission.admitted[name]
-        yield f"\n{name}: admitted on {demand.partition}, {workload.class_}\n  {_cost(demand)}"
+        yield f"\n{name}: admitted on {demand.partition}, {workload.class_}"
+        yield from _by_origin(demand)
         if response := ledger.response(demand):
             yield f"  worst latency {explain(response)}, due in {workload.deadline_ms:g} ms"
         elif workload.critical:
@@ -90,19 +93,46 @@ def _bar(use: Use) -> str:
     return f"  {use.budget:10}[{'#' * filled:.<{_BAR}}] {amounts}{origin}"
 
 
-def _cost(demand: Demand) -> str:
-    profile = demand.profile
-    parts = [f"{profile.back_to_back.typical_ms:.3g} ms a job"]
+def _costs(demand: Demand) -> dict[str, tuple[str, str]]:
+    """Each figure of its profile that the sums use: where it comes from, and its text."""
+    profile, config, gpu = demand.profile, demand.config, demand.supply.gpu
+    usual: str = _SCALED if profile.origin == "estimate" else profile.origin
+    if config.profile:  # the figures that it leaves out
+        usual = "profiled" if profile.ground else "assumed"
+
+    def origin(key: str, otherwise: str = usual) -> str:
+        return "declared" if getattr(config.profile or config, key, None) else otherwise
+
+    run_ms = profile.back_to_back.typical_ms
+    costs = {"run_ms": (origin("run_ms"), f"{run_ms:.3g} ms a job")}
+    if config.profile:
+        costs["run_ms"] = "declared", f"{config.profile.run_ms:g} ms a job"
+        costs["added_ms"] = "assumed", f"{run_ms:.3g} ms with hand-over and traffic"
     if profile.after_idle:
-        parts.append(f"{max(t.typical_ms for t in profile.after_idle.values()):.3g} after idling")
+        idle_ms = max(times.typical_ms for times in profile.after_idle.values())
+        costs["after_idle"] = usual, f"{idle_ms:.3g} after idling"
     if profile.contended:
-        parts.append(f"{profile.contended.typical_ms:.3g} beside memory traffic")
-    parts.append(
-        f"pauses in {profile.blocking_ms:.3g} ms" if profile.blocking_ms else "cannot pause"
-    )
+        costs["contended"] = usual, f"{profile.contended.typical_ms:.3g} beside memory traffic"
+    if profile.blocking_ms:  # on the CPU, the time that a signal takes is never measured
+        found = origin("blocking_ms", usual if gpu else "assumed")
+        costs["blocking_ms"] = found, f"pauses in {profile.blocking_ms:.3g} ms"
+    else:
+        costs["blocking_ms"] = usual, "cannot pause"
+    memory = origin("memory_mib", usual if profile.ground else "assumed")
+    costs["memory_mib"] = memory, f"{profile.memory_bytes / MIB:,.0f} MiB of memory"
+    if profile.context_bytes == CONTEXT_BYTES:
+        costs["context_mib"] = "assumed", f"{CONTEXT_BYTES // MIB} MiB for its context"
     if profile.off_chip_bytes:
-        parts.append(f"about {profile.off_chip_bytes / MIB:,.1f} MiB off chip")
+        traffic = f"{profile.off_chip_bytes / MIB:,.1f} MiB off chip"
+        costs["traffic_mib"] = origin("traffic_mib", "estimated"), traffic
+    elif config.model and not profile.ground:
+        costs["traffic_mib"] = "assumed", "no traffic off chip"
     if profile.flops:
-        parts.append(f"{profile.flops / 1e9:.3g} GFLOP")
-    scaled = profile.origin == "estimate"
-    return f"{'ESTIMATE, scaled from elsewhere' if scaled else profile.origin}: {', '.join(parts)}"
+        costs["gflop"] = origin("gflop", "estimated"), f"{profile.flops / 1e9:.3g} GFLOP"
+    return costs
+
+
+def _by_origin(demand: Demand) -> Iterator[str]:
+    costs = _costs(demand).values()
+    for origin in dict(costs):
+        yield f"  {origin}: {', '.join(text for source, text in costs if source == origin)}"

@@ -13,7 +13,7 @@ from schedd.config import Config
 from schedd.devices import jetson, load_record, probe
 from schedd.partitions.lock import gpu_lock
 from schedd.protocol import segments
-from schedd.tools.doctor import clocks, examination, gpu
+from schedd.tools.doctor import clocks, doors, examination, gpu
 from schedd.tools.doctor.frameworks import check_frameworks
 from schedd.trials.daemon import free_port
 from tests.devices.conftest import nvml  # noqa: F401
@@ -54,7 +54,7 @@ def failures(found):
 def test_the_shipped_mosquitto_passes(doctor, mosquitto):
     found = doctor(broker={"url": mosquitto.url})
     assert failures(found) == set()
-    assert [found[name].verdict for name in ("onnx", "broker", "Nagle")] == ["ok"] * 3
+    assert [found[name].verdict for name in ("onnx", "broker", "Nagle", "workloads")] == ["ok"] * 4
     assert "33,554,432" in found["packet limit"].detail
 
 
@@ -87,6 +87,13 @@ def test_taken_ports_and_a_full_dev_shm_fail(doctor, monkeypatch):
 def test_a_wrong_config_is_a_finding(doctor):
     (found,) = doctor(polcy="fifo").values()
     assert found.verdict == "fail" and "did you mean 'policy'" in found.detail
+
+
+def test_a_socket_that_cannot_be_had_fails():
+    Path("file").touch()
+    for table in ({"group": "no-such"}, {"path": "gone/s"}, {"path": "file"}, {"path": "s" * 108}):
+        assert doors.check_socket(Config.model_validate({"socket": table})).verdict == "fail"
+    assert doors.check_socket(Config.model_validate({"socket": {"path": "s"}})).verdict == "ok"
 
 
 def test_no_gpu_fails_only_if_the_config_asks_for_one(doctor, run, monkeypatch):

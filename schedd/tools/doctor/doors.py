@@ -1,6 +1,8 @@
-"""The broker and the metrics address."""
+"""The broker, the socket and the metrics address."""
 
 import asyncio
+import grp
+import os
 from collections.abc import Iterator, Mapping
 
 from schedd.config import Config
@@ -10,6 +12,7 @@ from schedd.tools.doctor.findings import Finding
 from schedd.tools.doctor.payloads import Payload, check_packet_limit
 from schedd.transport.addresses import why_not_free
 
+_LONGEST_SOCKET_PATH = 107  # bytes, in sockaddr_un
 _HELD_BACK_MS = 20  # Linux delays an acknowledgement by 40
 
 
@@ -43,6 +46,30 @@ def _check_nagle(measured: Measured) -> Finding:
         return Finding("Nagle", "ok", f"off: {detail}")
     mend = "add `set_tcp_nodelay true` to mosquitto.conf, and restart it"
     return Finding("Nagle", "fail", f"the broker holds small messages back: {detail}", mend)
+
+
+def check_socket(config: Config) -> Finding:
+    path, group = config.socket.path, config.socket.group
+    if group:
+        try:
+            is_member = grp.getgrnam(group).gr_gid in (os.getegid(), *os.getgroups())
+        except KeyError:
+            return Finding("socket", "fail", f"there is no group {group!r}", "run `sudo groupadd`")
+        if os.geteuid() and not is_member:
+            mend = "add the daemon's user to it, if that is this one"
+            return Finding("socket", "warn", f"this user is not in {group!r}", mend)
+    if not path:
+        return Finding("socket", "ok", "it goes at the node's usual path")
+    if len(bytes(path)) > _LONGEST_SOCKET_PATH:
+        problem = f"it is longer than {_LONGEST_SOCKET_PATH} bytes"
+    elif not os.access(path.parent, os.W_OK | os.X_OK):
+        problem = "its folder is missing, or this user may not write to it"
+    elif path.exists() and not path.is_socket():
+        problem = "another file is there"
+    else:
+        return Finding("socket", "ok", f"{path} is free")
+    detail = f"schedd cannot listen on {path}: {problem}"
+    return Finding("socket", "fail", detail, "set socket.path to another place")
 
 
 def check_metrics(config: Config) -> Finding:

@@ -7,10 +7,12 @@ from schedd.config import Config, load_config
 from schedd.devices.probe import ProbeFailed, describe_gpu
 from schedd.errors import ScheddError
 from schedd.partitions.layout import only_visible
+from schedd.protocol.status import Status
 from schedd.tools.doctor import clocks, doors, gpu
 from schedd.tools.doctor.findings import Finding
 from schedd.tools.doctor.frameworks import check_frameworks
 from schedd.tools.doctor.payloads import check_shared_memory, payloads_of
+from schedd.tools.doctor.workloads import check_workloads
 from schedd.tools.finding import Whereabouts, locate, status_of
 from schedd.transport.addresses import why_not_free
 
@@ -31,9 +33,15 @@ def examine(
             return
         yield Finding("config", "ok", f"{path} is valid")
     where = locate(path, url, node)
-    yield from _device(config, announce)
+    found = list(_device(config, announce))
     announce("Checking the daemon and the broker")
-    yield from _doors(config, where, broker_named=bool(url))
+    status = status_of(where)
+    found += _doors(config, where, status, broker_named=bool(url))
+    yield from found
+    if config and config.workloads:
+        announce("Checking the models")
+        unready = any(f.verdict == "fail" or (f.check == "MIG" and f.mend) for f in found)
+        yield check_workloads(config, may_load=not (status or unready))
 
 
 def _device(config: Config | None, announce: Announce) -> Iterator[Finding]:
@@ -61,14 +69,15 @@ def _device(config: Config | None, announce: Announce) -> Iterator[Finding]:
     yield from check_frameworks(config, index)
 
 
-def _doors(config: Config | None, where: Whereabouts, *, broker_named: bool) -> Iterator[Finding]:
+def _doors(
+    config: Config | None, where: Whereabouts, status: Status | None, *, broker_named: bool
+) -> Iterator[Finding]:
     broker = where.broker
     if config and not broker_named:
         broker = config.broker
     elif not broker_named and broker.address.is_loopback and not why_not_free(broker.address):
         broker = broker.model_copy(update={"embedded": True})  # as `schedd init` would choose
     settings = (config or Config()).model_copy(update={"node": where.node, "broker": broker})
-    status = status_of(where)
     if status is None:
         yield Finding("daemon", "skip", f"node {where.node!r} is not running")
     elif status.state == "degraded":
@@ -81,4 +90,5 @@ def _doors(config: Config | None, where: Whereabouts, *, broker_named: bool) -> 
     yield check_shared_memory(settings, payloads)
     yield from doors.check_broker(settings, payloads, running=status is not None)
     if config and status is None:
+        yield doors.check_socket(config)
         yield doors.check_metrics(config)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from schedd.budgets.profile import MIB
 from schedd.config import Config
 from schedd.errors import ScheddError
+from schedd.fleet.assignments import source_of
 from schedd.protocol import segments
 from schedd.protocol.status import Status
 from schedd.tensors import total_bytes
@@ -31,7 +32,7 @@ def payloads_of(config: Config, status: Status | None) -> dict[str, Payload | No
             payloads[name] = Payload(total_bytes(served.inputs), total_bytes(served.outputs))
         elif workload.model:
             try:
-                inputs = stated_inputs(workload, config.model_dir)
+                inputs = stated_inputs(source_of(config, workload))
             except ScheddError:
                 payloads[name] = None
             else:

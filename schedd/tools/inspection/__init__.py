@@ -9,7 +9,6 @@ import importlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from schedd.config import WorkloadConfig
 from schedd.config.models import MODEL_FORMS, runtime_for
 from schedd.devices import DeviceRecord
 from schedd.errors import ScheddError
@@ -18,6 +17,7 @@ from schedd.system.terminal import stdout_to_stderr
 from schedd.tensors import Specs
 from schedd.tools.inspection.draft import Draft
 
+STATE_THEIR_INPUTS = (".onnx", ".pt2")
 _BY_EXTRA = {
     "torch": "pytorch",
     "hf": "huggingface",
@@ -32,35 +32,36 @@ def inspect_model(source: Source, gpu: DeviceRecord | None, *, afar: bool = Fals
     runtime = runtime_for(source.model)
     if runtime is None or source.model.startswith("aggressor:"):
         raise ScheddError(f"no runtime loads it: give {MODEL_FORMS}")
-    if _is_file(source.model) and not Path(source.folder, source.model).is_file():
+    if is_file(source.model) and not Path(source.folder, source.model).is_file():
         raise ScheddError("there is no such file")
     if gpu is None and runtime.extra in ("kernels", "tensorrt"):
         raise ScheddError("it runs only on a GPU: give --record NAME to write for another machine")
     if afar and runtime.extra == "tensorrt":  # it opens only there, where it states its inputs
         return Draft(dict(source.inputs))
-    with _explained(runtime.extra), stdout_to_stderr():  # a factory may print
+    with explained(runtime.extra), stdout_to_stderr():  # a factory may print
         module = importlib.import_module(f"{__name__}.{_BY_EXTRA[runtime.extra]}")
         draft: Draft = module.inspect(source, gpu)
         return draft
 
 
-def stated_inputs(workload: WorkloadConfig, folder: Path) -> Specs:
+def stated_inputs(source: Source) -> Specs:
     """At their largest. No factory is called and nothing is downloaded. Raises ScheddError."""
-    assert workload.model is not None
-    declared = workload.signature.inputs
-    if workload.model.lower().endswith((".onnx", ".pt2")):
-        return inspect_model(Source(workload.model, str(folder), declared), None).inputs
-    if not declared:
-        raise ScheddError("the config declares no inputs")
-    return declared
+    if not source.model.lower().endswith(STATE_THEIR_INPUTS):
+        if not source.inputs:
+            raise ScheddError("the config declares no inputs")
+        return source.inputs
+    draft = inspect_model(source, None)
+    for _, name in draft.guesses:
+        raise ScheddError(f"input {name!r} has free dimensions, so give its shape in inputs.{name}")
+    return draft.inputs
 
 
-def _is_file(model: str) -> bool:
-    return not model.startswith(("python:", "hf:"))
+def is_file(model: str) -> bool:
+    return not model.startswith(("python:", "hf:", "aggressor:"))
 
 
 @contextlib.contextmanager
-def _explained(extra: str) -> Iterator[None]:
+def explained(extra: str) -> Iterator[None]:
     try:
         yield
     except ScheddError:

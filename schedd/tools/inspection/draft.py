@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
 from schedd.runtimes.base import Promised, Source, settle_inputs
 from schedd.tensors import TensorSpec
 
@@ -46,7 +48,7 @@ def fill_free_dimensions(
         shape = (size or sizes[free[name, axis]] for axis, size in enumerate(promise.shape))
         inputs[name] = TensorSpec(promise.dtype, tuple(shape))
         draft.guesses["inputs", name] = f"the model takes {promise}, so each ? is a guess"
-    draft.inputs = settle_inputs(promised, Source(source.model, source.folder, inputs))
+    draft.inputs = settle_inputs(promised, replace(source, inputs=inputs))
     return draft
 
 

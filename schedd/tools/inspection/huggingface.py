@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from schedd.devices import DeviceRecord
@@ -16,16 +17,13 @@ _AUDIO_SAMPLES = 16_000
 
 
 def inspect(source: Source, gpu: DeviceRecord | None) -> Draft:
-    transformers.logging.set_verbosity_error()
-    name = checkpoint_of(source)
-    config = read_config(name)
+    model = without_weights(source)
+    name, config, main = checkpoint_of(source), model.config, model.main_input_name
     if not source.inputs and generates_text(config):
         return Draft(streams=True)
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
-    main = (architecture or transformers.MODEL_MAPPING[type(config)]).main_input_name
     processor = _image_processor(name) if main == "pixel_values" else None
     draft = Draft(dict(source.inputs)) if source.inputs else _inputs(main, config, processor)
-    if processor and list(draft.inputs) == ["pixel_values"]:
+    if processor and list(draft.inputs) == [main] and draft.inputs[main].shape[:1] == (1,):
         table = image_table(processor)
         if not scales_alike(processor, table):
             table = {k: value for k, value in table.items() if k not in ("scale", "mean", "std")}
@@ -33,6 +31,18 @@ def inspect(source: Source, gpu: DeviceRecord | None) -> Draft:
             draft.guesses["image", "resize"] = problem
         draft.settings |= {("image", key): value for key, value in table.items()}
     return draft
+
+
+def without_weights(source: Source) -> Any:
+    """Only building a model shows the packages that it needs, as DETR needs timm."""
+    transformers.logging.set_verbosity_error()
+    config = read_config(checkpoint_of(source))
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    try:
+        with torch.device("meta"):
+            return (architecture or transformers.AutoModel.from_config)(config)
+    except ImportError as error:
+        raise ScheddError(" ".join(str(error).split())) from None
 
 
 def _inputs(main: str, config: Any, processor: Any) -> Draft:
