@@ -11,6 +11,8 @@ from schedd.system import processes
 from schedd.transport.addresses import Address, why_not_free
 
 log = logging.getLogger(__name__)
+# amqtt copies each payload several times, and glibc would map fresh pages for every copy.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
 
 @contextlib.asynccontextmanager
@@ -32,7 +34,7 @@ async def embedded_broker(address: Address, node: str, group_id: int | None) -> 
 
 async def _keep_running(*arguments: str) -> None:
     while True:
-        process = processes.Child("schedd.daemon.amqtt_process", *arguments)
+        process = processes.Child("schedd.daemon.amqtt_process", *arguments, env=_MALLOC)
         try:
             log.error("the embedded broker %s", processes.describe_exit(await process.wait()))
         finally:
