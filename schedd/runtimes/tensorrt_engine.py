@@ -1,6 +1,8 @@
 """Opens a TensorRT engine, and refuses one that cannot run as schedd needs."""
 
 import logging
+import os
+import shlex
 import threading
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,10 +19,6 @@ Result = TypeVar("Result")
 _OLDEST = (10, 1)
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 _ANOTHER_MODEL = "across different models of devices"  # only a warning, though it may deadlock
-_REBUILD = (
-    "An engine runs only with the TensorRT version and on the GPU model that built it: build it "
-    "again here, as with trtexec --onnx=MODEL.onnx --maxAuxStreams=0 --saveEngine=MODEL.engine"
-)
 
 
 class _Log(trt.ILogger):  # type: ignore[misc]
@@ -64,7 +62,7 @@ class Engine:
         if engine is None or _ANOTHER_MODEL in said:
             raise ScheddError(
                 f"TensorRT {trt.__version__} cannot use {path.name} on this GPU: "
-                f"{said.rstrip('.') or 'it is not an engine'}. {_REBUILD}"
+                f"{said.rstrip('.') or 'it is not an engine'}. {_how_to_rebuild(path)}"
             )
         if engine.num_aux_streams:
             raise ScheddError(
@@ -106,6 +104,21 @@ class Engine:
         kind = engine.get_tensor_dtype(name).name
         check_dtype(what, dtype := _DTYPES.get(kind, kind.lower()))
         return Promised(dtype, [n if n >= 0 else None for n in engine.get_tensor_shape(name)])
+
+
+def _how_to_rebuild(path: Path) -> str:
+    onnx, engine = (shlex.quote(str(file)) for file in (path.with_suffix(".onnx"), path))
+    trtexec = f"trtexec --onnx={onnx} --maxAuxStreams=0 --saveEngine={engine}"
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
+        return (
+            "An engine runs only with the TensorRT version, GPU model and number of SMs that built "
+            "it: give the workload a partition, and build it again on that MIG instance, as with "
+            f"`schedd exec CONFIG --partition NAME -- {trtexec}`"
+        )
+    return (
+        "An engine runs only with the TensorRT version and on the GPU model that built it: "
+        f"build it again here, as with `{trtexec}`"
+    )
 
 
 def _without_metadata(data: bytes) -> memoryview:

@@ -22,7 +22,7 @@ class Host:
 
     def boot(self, *, desktop=True):
         self.card.reboot()
-        self.units = {}
+        self.units, self.environment = {}, {}
         for unit in sorted(self.enabled_units | (DESKTOP if desktop else set())):
             self.start(unit)
 
@@ -39,6 +39,7 @@ class Host:
         screens = [c for i in card.instances if i.profile.graphics for c in i.computes]
         if card.thor and (screens or not card.enabled) and unit not in self.units:
             if unit == "gdm.service":
+                self.desktop_environment = dict(self.environment)
                 pid = card.launch("Xorg", next(iter(screens), None), graphics=True)
             elif unit == "nvargus-daemon.service":
                 pid = card.launch("nvargus-daemon", next(iter(screens), None))
@@ -64,6 +65,11 @@ class Host:
             return "\n".join([*rows, "broken.service loaded failed failed A unit\n"])
         if verb == "list-dependencies":
             return "\n  ".join(self.enabled_units)
+        if verb == "set-environment":
+            return self.environment.update(name.split("=") for name in names)
+        if verb == "unset-environment":
+            self.environment = {k: v for k, v in self.environment.items() if k not in names}
+            return None
         (unit,) = names
         if verb == "show" and "--property=MainPID" in arguments:
             return f"{self.units.get(unit, 0)}\n"

@@ -1,12 +1,17 @@
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from schedd.cli import app as cli
 from schedd.cli.partition import app
+from schedd.config import load_config
 from schedd.errors import ScheddError
 from schedd.partitions.lock import gpu_lock
+from schedd.partitions.mig import find_layout
 
 THOR_CONFIG = Path(__file__).parents[2] / "configs" / "thor.toml"
 
@@ -115,3 +120,26 @@ def test_a_device_that_is_no_gpu_is_refused(h100, halves, device, reason):
     halves.write_text(f'device.id = "{device}"\n')
     with pytest.raises(ScheddError, match=reason):
         partition("show", halves)
+
+
+def test_a_config_with_no_workloads_plans_and_applies(h100, halves):
+    planned = CliRunner().invoke(cli, ["plan", str(halves), "--record", "h100", "--json"])
+    assert planned.exit_code == 0, planned.exception
+    assert list(json.loads(planned.stdout)["partitions"]) == ["a", "b"]
+    assert list(partition("apply", halves, "--json")["partitions"]) == ["a", "b"]
+
+
+def test_exec_builds_an_engine_that_is_not_there_yet_on_its_instance(h100, halves, monkeypatch):
+    with halves.open("a") as file:
+        file.write('workloads.detect = { model = "detect.engine", partition = "b" }\n')
+    partition("apply", halves)
+    started = []
+    monkeypatch.setattr(os, "execvpe", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    trtexec = ["trtexec", "--onnx=detect.onnx", "--maxAuxStreams=0", "--saveEngine=detect.engine"]
+    CliRunner().invoke(
+        cli, ["exec", str(halves), "--partition", "b", "--", *trtexec], catch_exceptions=False
+    )
+    ((_, command, environment),) = started
+    assert command == trtexec
+    assert environment["CUDA_VISIBLE_DEVICES"] == find_layout(load_config(halves))["b"].uuid

@@ -30,6 +30,24 @@ def test_the_order_of_steps(thor):
     assert used_smi == bool(thor.nvml.unsupported)
 
 
+@pytest.mark.parametrize("desktop", [True, False])
+def test_the_desktop_is_told_its_instance_for_as_long_as_that_exists(thor, desktop):
+    thor.host.boot(desktop=desktop)
+    made = ensure_layout(PAIR)
+    thor.host.start("gdm.service")
+    assert thor.host.desktop_environment == {"MIG_DEVICE_UUID": made["display"].uuid}
+    reset()
+    assert thor.host.desktop_environment == {}
+
+
+def test_after_a_rollback_the_desktop_is_told_the_instance_that_came_back(thor):
+    ensure_layout(alone := config({"all": "3g.0gb+gfx"}))
+    thor.host.keeper_hangs = True
+    with pytest.raises(ScheddError, match="could not start the keeper"):
+        ensure_layout(PAIR)
+    assert thor.host.desktop_environment == {"MIG_DEVICE_UUID": ensure_layout(alone)["all"].uuid}
+
+
 def test_the_same_services_run_afterwards(thor):
     thor.host.start("started-by-hand.service")
     thor.host.enabled_units.add("stopped-by-hand.service")

@@ -101,6 +101,14 @@ def test_an_engine_that_cannot_be_served_is_refused_by_name(load, engine, messag
         load(stand_in.plan(**engine), rows(2))
 
 
+def test_under_mig_the_refusal_says_how_to_build_on_the_instance(load, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1234")
+    warning = "Using an engine plan file across different models of devices"
+    command = r"`schedd exec CONFIG --partition NAME -- trtexec --onnx=\S+/a.onnx .*=\S+/a.engine`"
+    with pytest.raises(ScheddError, match=f"number of SMs.*{command}"):
+        load(stand_in.plan(says={"WARNING": warning}), rows(2))
+
+
 def test_other_refusals(load, monkeypatch):
     plan = stand_in.plan(rows=2)
     with pytest.raises(ScheddError, match="magicTag"):

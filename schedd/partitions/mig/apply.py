@@ -91,7 +91,15 @@ class _Change:
 
     def restart_services(self) -> list[str]:
         """Last of all, also after a rollback: the keeper must come before the desktop."""
-        problems = self._services.restart()
+        problems = []
+        try:
+            if thor.is_thor(self._before.name):
+                graphics = (each for each in self._gpu.read().instances if each.profile.graphics)
+                uuids = (device.uuid for each in graphics for device in each.devices)
+                systemd.set_graphics_instance(next(uuids, None))
+        except ScheddError as error:
+            problems.append(f"the desktop was not told which instance is its own: {error}")
+        problems += self._services.restart()
         for problem in problems:
             log.error("%s", problem)
         return problems

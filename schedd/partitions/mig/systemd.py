@@ -14,6 +14,7 @@ _DISPLAY, _CAMERA = "display-manager.service", "nvargus-daemon.service"
 _CONSOLE = "multi-user.target"
 _KEEPER = "schedd-keeper-"
 _KEEPER_START_S = 20
+_GRAPHICS_VARIABLE = "MIG_DEVICE_UUID"
 # It stays root, to reach this interpreter wherever that lies. It reads no input.
 KEEPER_SETTINGS = {
     "Type": "notify",
@@ -116,6 +117,14 @@ class Services:
             except commands.CommandError as error:
                 problems.append(f"{unit} did not start again, so start it yourself: {error}")
         return problems
+
+
+def set_graphics_instance(uuid: str | None) -> None:
+    """For the display manager, and any other unit that starts from now until the next boot."""
+    if uuid:
+        _systemctl("set-environment", f"{_GRAPHICS_VARIABLE}={uuid}")
+    else:
+        _systemctl("unset-environment", _GRAPHICS_VARIABLE)
 
 
 def start_keeper(uuid: str) -> None:
