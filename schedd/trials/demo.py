@@ -23,6 +23,9 @@ from schedd.trials.traffic import Stream, closed_loop, percentile, send_streams
 CRITICAL_WEIGHTS = "microsoft/resnet-50"
 BACKGROUND_WEIGHTS = "google/vit-base-patch16-224"
 _DIFFERENT_IMAGES = 64
+_FEWEST_JOBS = 10  # in a round, however slow the machine
+_TRIES = 6
+_MOST_GROWTH = 8  # of the background's batch
 
 
 class Pace(NamedTuple):
@@ -30,10 +33,16 @@ class Pace(NamedTuple):
     deadline_ms: float
 
     @staticmethod
-    def suited_to(run_ms: float) -> "Pace":
+    def due_in(ms: float) -> "Pace":
+        return Pace(min(100, float(f"{1000 / ms:.2g}")), math.ceil(ms))
+
+    @staticmethod
+    def suited_to(typical_ms: float, worst_ms: float) -> "Pace":
         """A deadline with room for the broker, and a rate that leaves most of the device free."""
-        deadline_ms = math.ceil(4 * run_ms + 5)
-        return Pace(min(100, float(f"{1000 / deadline_ms:.2g}")), deadline_ms)
+        return Pace.due_in(max(4 * typical_ms + 5, 1.5 * worst_ms))
+
+
+_LAX = Pace.due_in(600_000)  # any machine admits it, and then says what it would promise
 
 
 class Row(NamedTuple):
@@ -64,29 +73,56 @@ class Demo:
         if not self._weights:
             say("Offline: using the same architectures with random weights.")
 
-        # Classes mean nothing to fifo, and the pace is known only once the model has been timed.
-        with trial_daemon({"device": {"id": self._device}, **self._config("fifo")}) as daemon:
-            with self._console.status("Starting a broker and a daemon"):
-                status = daemon.wait_ready()
-            camera, heavy = status.workloads["camera"], status.workloads["heavy"]
-            assert camera.run_ms is not None and camera.execution is not None
-            pace = Pace.suited_to(camera.run_ms)
+        with trial_daemon({"device": {"id": self._device}, **self._config(_LAX)}) as daemon:
+            with self._console.status("Starting a broker and a daemon, and timing the models"):
+                camera = daemon.wait_ready().workloads["camera"]
+            assert camera.run_ms and camera.predicted_ms and camera.execution
+            pace = Pace.suited_to(camera.run_ms, camera.predicted_ms)
+            pace, status, alone = self._fit(daemon, pace)
             say(
                 f"Critical: ResNet-50, {camera.run_ms:.1f} ms on {camera.execution.device}, "
                 f"at {pace.rate_hz:g} Hz, due in {pace.deadline_ms:g} ms.\n"
-                f"Background: ViT-B/16, {heavy.run_ms:.0f} ms a batch of {self._batch}, nonstop."
+                f"Background: ViT-B/16, {status.workloads['heavy'].run_ms:.0f} ms "
+                f"a batch of {self._batch}, nonstop."
             )
-            rows = [self._measure(label, daemon, status, pace) for label in ("alone", "fifo")]
-            with self._console.status("Reloading with the deadline policy"):
-                status = daemon.reload(**self._config("deadline", pace))
-            if status.reload and status.reload.problem:
-                raise ScheddError(f"this machine is too busy for the demo: {status.reload.problem}")
-            rows.append(self._measure("deadline", daemon, status, pace))
-        return rows
+            deadline = self._measure("deadline", daemon, status, pace)
+            # Last, and without the promise, so that nothing is left for admission to refuse.
+            if problem := _problem(status := self._reload(daemon, None)):
+                raise ScheddError(problem)
+            return [alone, self._measure("fifo", daemon, status, pace), deadline]
+
+    def _fit(self, daemon: TrialDaemon, pace: Pace) -> tuple[Pace, Status, Row]:
+        """Slows the camera until it is admitted, and keeps its deadlines while it is alone."""
+        for tries_left in reversed(range(_TRIES)):
+            status = self._reload(daemon, pace)
+            if not _problem(status):
+                alone = self._measure("alone", daemon, status, pace)
+                if alone.misses <= alone.jobs // 10 or not tries_left:
+                    return pace, self._outlasting(daemon, pace, status), alone
+            pace = Pace.due_in(1.5 * pace.deadline_ms)
+            self._console.print(f"This machine is busy: trying {pace.deadline_ms:g} ms a frame.")
+        raise ScheddError(f"this machine is too busy for the demo: {_problem(status)}")
+
+    def _outlasting(self, daemon: TrialDaemon, pace: Pace, status: Status) -> Status:
+        """A background job that ends within the camera's deadline would show nothing."""
+        before, run_ms = self._batch, status.workloads["heavy"].run_ms
+        assert run_ms
+        if run_ms > 2 * pace.deadline_ms:
+            return status
+        self._batch *= min(math.ceil(3 * pace.deadline_ms / run_ms), _MOST_GROWTH)
+        if not _problem(grown := self._reload(daemon, pace)):
+            return grown
+        self._batch = before
+        return status
+
+    def _reload(self, daemon: TrialDaemon, pace: Pace | None) -> Status:
+        with self._console.status("Reloading"):
+            return daemon.reload(**self._config(pace))
 
     def _measure(self, label: str, daemon: TrialDaemon, status: Status, pace: Pace) -> Row:
         images = [sample(status.workloads["camera"].inputs, n) for n in range(_DIFFERENT_IMAGES)]
-        jobs = [images[n % len(images)] for n in range(math.ceil(self._seconds * pace.rate_hz))]
+        count = max(_FEWEST_JOBS, math.ceil(self._seconds * pace.rate_hz))
+        jobs = [images[n % len(images)] for n in range(count)]
         load = contextlib.nullcontext() if label == "alone" else closed_loop(daemon, "heavy")
         # No refresh thread: it would compete with the client that is being timed.
         with Progress(console=self._console, auto_refresh=False) as progress:
@@ -106,7 +142,9 @@ class Demo:
         images_per_s = throughput.jobs_per_s * self._batch if throughput else None
         return Row(label, p50, p99, latencies.count(math.inf), len(latencies), images_per_s)
 
-    def _config(self, policy: str, pace: Pace | None = None) -> dict[str, Any]:
+    def _config(self, pace: Pace | None) -> dict[str, Any]:
+        """With no pace, the policy is fifo, to which classes mean nothing."""
+
         def workload(factory: str, weights: str, batch: int) -> dict[str, Any]:
             return {
                 "model": f"python:schedd.trials.models:{factory}",
@@ -117,7 +155,12 @@ class Demo:
         promise = {"class": "critical", **pace._asdict()} if pace else {}
         camera = workload("resnet50", CRITICAL_WEIGHTS, 1) | promise
         heavy = workload("vit", BACKGROUND_WEIGHTS, self._batch)
+        policy = "deadline" if pace else "fifo"
         return {"policy": policy, "workloads": {"camera": camera, "heavy": heavy}}
+
+
+def _problem(status: Status) -> str | None:
+    return status.reload.problem if status.reload else None
 
 
 def _has_gpu() -> bool:
