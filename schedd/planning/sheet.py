@@ -76,6 +76,8 @@ def as_text(admission: Admission) -> Iterator[str]:
         demand = admission.admitted[name]
         yield f"\n{name}: admitted on {demand.partition}, {workload.class_}"
         yield from _by_origin(demand)
+        if workload.rate_hz and not workload.critical:
+            yield '  its rate_hz is not promised without class = "critical"'
         if response := ledger.response(demand):
             yield f"  worst latency {explain(response)}, due in {workload.deadline_ms:g} ms"
         elif workload.critical:

@@ -72,6 +72,11 @@ def test_a_plan_for_elsewhere_needs_no_files_but_checks_what_the_config_says(run
     assert "must be on the same partition" in run("plan", "schedd.toml", "--record", "h100").err
 
 
+def test_a_rate_with_no_class_is_pointed_out(run):
+    write("cuda:0", m={"model": "sum.onnx", "rate_hz": 5, "profile": {"run_ms": 1}})
+    assert "rate_hz is not promised" in run("plan", "schedd.toml", "--record", "thor").out
+
+
 def test_what_the_plan_assumes_is_not_called_declared(run):
     told = {"run_ms": 4, "blocking_ms": 0.5, "memory_mib": 300, "traffic_mib": 10}
     profiles = {"bare": {"run_ms": 4}, "told": told}
