@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import msgspec
+
 from schedd.config import Config, WorkloadConfig
 from schedd.errors import ScheddError
 from schedd.partitions.layout import Partition, cuda_environment, process_of
@@ -23,6 +25,13 @@ class Assignment(NamedTuple):
     cores: tuple[int, ...]
     green: dict[str, Want]
     environment: dict[str, str]
+
+    def is_like(self, other: "Assignment") -> bool:
+        """Unlike `==`, this minds the order of a model's inputs and arguments, as the model may."""
+        encode = msgspec.msgpack.encode
+        return self == other and all(
+            encode(x) == encode(other.loads[n]) for n, x in self.loads.items()
+        )
 
 
 def source_of(config: Config, workload: WorkloadConfig) -> Source:
@@ -47,9 +56,9 @@ def assign(
     config: Config,
     partitions: Mapping[str, Partition],
     models: Mapping[str, tuple[WorkloadConfig, str]],
-    contents: Mapping[str, str],
+    _unused: object = None,
 ) -> list[Assignment]:
-    """`models` gives each one's config and partition, and `contents` a digest of its files."""
+    """`models` gives each one's config and partition."""
     green = {name: partition.want for name, partition in partitions.items() if partition.want}
     processes = defaultdict(list)
     for name, (workload, partition) in models.items():
@@ -68,7 +77,6 @@ def assign(
                 )
             loads[name] = Load(
                 source=source_of(config, workload),
-                content=contents.get(name, ""),
                 partition=partition,
                 # Stream priority means nothing between processes.
                 gives_way=not workload.critical and bool(home.cores or len(names) > 1),

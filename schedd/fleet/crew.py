@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -17,17 +17,17 @@ from schedd.fleet.draining import closed, drain_jobs
 from schedd.fleet.strikes import Strikes
 from schedd.fleet.worker_process import WorkerProcess
 from schedd.partitions.layout import Partition
-from schedd.runtimes.base import Source
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.workload import Workload
 from schedd.system import processes, watchdog
 from schedd.tensors import Specs
+from schedd.transport.spool import Spool
+from schedd.worker.manifest import CHANGED, first_changed
 from schedd.worker.runner import GatesUnusable
 
 log = logging.getLogger(__name__)
 _LOOK_S = 1
 _FROZEN_AFTER_LOOKS = 2
-_CHANGED = "its model has changed on disk since it was admitted: reload to serve the new one"
 
 
 class WorkloadError(ScheddError):
@@ -42,7 +42,6 @@ class Post(NamedTuple):
     """What every crew of a fleet works with."""
 
     dispatcher: Dispatcher
-    content_of: Callable[[Source], str]  # as in `Load.content`; blocks
     on_change: Callable[[], None]
 
 
@@ -61,6 +60,7 @@ class Crew:
         }
         self.parked = False
         self._post = post
+        self._manifests = {name: Spool() for name in self.workloads}
         self._strikes = Strikes(self.workloads, rules)
         self._without_gates: str | None = None
         self._worker: WorkerProcess | None = None
@@ -72,7 +72,12 @@ class Crew:
 
     async def load(self) -> None:
         aboard = self._aboard
-        loads = {name: self.assignment.loads[name] for name in aboard}
+        loads = {
+            name: msgspec.structs.replace(
+                self.assignment.loads[name], manifest=self._manifests[name].path
+            )
+            for name in aboard
+        }
         if reason := self._without_gates:
             loads = {n: msgspec.structs.replace(x, without_gates=reason) for n, x in loads.items()}
         assignment = self.assignment._replace(loads=loads)
@@ -90,6 +95,11 @@ class Crew:
         assert self._worker is not None
         async with self._starting("warm up"):
             await self._worker.warm()
+
+    async def changed_files(self, names: Iterable[str]) -> dict[str, str]:
+        """For each of these models that has one, a file that is no longer as it was admitted."""
+        paths = {n: await asyncio.to_thread(first_changed, self._manifests[n].path) for n in names}
+        return {name: path for name, path in paths.items() if path}
 
     def keep(self, rules: SupervisionConfig) -> None:
         """From now on a lost worker is replaced. Call it again when the workloads' terms change."""
@@ -161,20 +171,18 @@ class Crew:
     async def _start_again(self) -> None:
         """Only as what was admitted: clients and budgets rely on that."""
         admitted = {name: (w.signature, w.outputs) for name, w in self._aboard.items()}
-        await self.load()
-        changed = [name for name in admitted if await self._file_changed(name)]
+        changed = await self.changed_files(admitted)
         if not changed:
+            await self.load()
             await self.warm()
-            for name, (signature, outputs) in admitted.items():  # its code may lie in other files
+            for name, (signature, outputs) in admitted.items():  # its code may lie elsewhere
                 workload = self.workloads[name]
                 if (workload.signature, _kinds(workload.outputs)) != (signature, _kinds(outputs)):
                     workload.signature, workload.outputs = signature, outputs
-                    changed.append(name)
+                    changed[name] = "its code"
         if changed:
             await self._stop_worker()
-            for name in changed:
-                self._strikes.take_out(name, time.monotonic())
-                self._announce_out(name, _CHANGED)
+            self._take_out_changed(changed)
         else:
             log.info("%s: serving again", ", ".join(admitted))
             self.keep(self._strikes.rules)
@@ -220,23 +228,20 @@ class Crew:
 
     async def _recall(self) -> bool:
         """Whether a model has rested enough, and is to be in the next worker."""
-        back = False
-        for name in self._strikes.rested(time.monotonic()):
-            if await self._file_changed(name):
-                self._strikes.take_out(name, time.monotonic())
-                self._announce_out(name, _CHANGED)
-                self._post.on_change()
-            else:
-                log.info("%s: giving it another try", name)
-                self._strikes.bring_back(name)
-                back = True
-        return back
+        rested = self._strikes.rested(time.monotonic())
+        if changed := await self.changed_files(rested):
+            self._take_out_changed(changed)
+            self._post.on_change()
+        back = [name for name in rested if name not in changed]
+        for name in back:
+            log.info("%s: giving it another try", name)
+            self._strikes.bring_back(name)
+        return bool(back)
 
-    async def _file_changed(self, name: str) -> bool:
-        load = self.assignment.loads[name]
-        if not load.content:  # one of schedd's own
-            return False
-        return await asyncio.to_thread(self._post.content_of, load.source) != load.content
+    def _take_out_changed(self, changed: Mapping[str, str]) -> None:
+        for name, what in changed.items():
+            self._strikes.take_out(name, time.monotonic())
+            self._announce_out(name, f"{what} {CHANGED}")
 
     async def _wind_down(self, why: str, stop: Callable[[], Awaitable[object]]) -> None:
         with closed([w for w in self.workloads.values() if w.executor], why):

@@ -9,7 +9,6 @@ from schedd.fleet.assignments import Assignment
 from schedd.fleet.crew import Crew, Post, WorkloadError
 from schedd.fleet.draining import DRAIN_S, drain_jobs
 from schedd.partitions.layout import Partition
-from schedd.runtimes.base import Source
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.scheduling.workload import Workload
 
@@ -18,10 +17,10 @@ class Fleet:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        content_of: Callable[[Source], str],
+        _unused: object = None,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self._post = Post(dispatcher, content_of, on_change)
+        self._post = Post(dispatcher, on_change)
         self._crews: list[Crew] = []
 
     def is_taken_out(self, workload: Workload) -> bool:
@@ -38,11 +37,13 @@ class Fleet:
         """Other crews are stopped first, for their memory, unless they are serving.
 
         A crew with a model that is down does not count, so that model gets a fresh start beside it.
+        Nor does one whose models' files have changed.
         Models load side by side, but warm one at a time, since that times their kernels.
         An `optional` model's failure is returned, and costs only its own crew. Others are raised.
         """
         whole = [crew for crew in self._crews if all(w.executor for w in crew.workloads.values())]
-        kept = [crew for crew in whole if crew.assignment in assignments]
+        wanted = [crew for crew in whole if any(map(crew.assignment.is_like, assignments))]
+        kept = [crew for crew in wanted if not await crew.changed_files(crew.workloads)]
         await self.keep_only([*serving, *_workloads_of(kept).values()])
         known = [crew.assignment for crew in kept]
         new = [Crew(self._post, a, partitions, rules) for a in assignments if a not in known]

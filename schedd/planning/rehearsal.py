@@ -19,7 +19,7 @@ from schedd.fleet.crew import WorkloadError
 from schedd.fleet.fleet import Fleet
 from schedd.partitions.layout import place
 from schedd.planning.calibration import Calibration
-from schedd.planning.desk import check_image, model_keys, unfit
+from schedd.planning.desk import check_image, unfit
 from schedd.planning.profiler import Profiler
 from schedd.planning.survey import with_sms_seen
 from schedd.scheduling.dispatcher import Dispatcher
@@ -62,7 +62,6 @@ class Rehearsal:
 
     async def _settle(self) -> Rehearsed:
         config = self._config
-        self._keys = await asyncio.to_thread(model_keys, config)
         self._unfit = await asyncio.to_thread(unfit, config, self._supply)
         partitions = self._supply.partitions
         settled = {w.name: home for w in self._serving if (home := w.partition.name) in partitions}
@@ -147,12 +146,14 @@ class Rehearsal:
         config, partitions = self._config, self._supply.partitions
         if any(partition.want for partition in partitions.values()):
             aggressors = partitions  # they cannot join the one green process later
-        models = {n: (config.workloads[n], p) for n, p in placement.items() if n in self._keys}
+        models = {
+            n: (config.workloads[n], p) for n, p in placement.items() if config.workloads[n].model
+        }
         models |= {_aggressor_on(partition): (_AGGRESSOR, partition) for partition in aggressors}
         if twin:
             alone = config.workloads[twin].model_copy(update={"group": None})
             models[_twin_of(twin)] = alone, placement[twin]
-        assignments = assign(config, partitions, models, self._keys)
+        assignments = assign(config, partitions, models)
         return await self._fleet.ensure(
             assignments, partitions, config.supervision, self._serving, self._optional
         )

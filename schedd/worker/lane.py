@@ -20,6 +20,7 @@ from schedd.runtimes.base import Generative, Model, Source, Target
 from schedd.worker import messages
 from schedd.worker.inference import Inference
 from schedd.worker.messages import Done, Expect, Failed, GatesBroken, Load, Ready, Run, Stage, Warm
+from schedd.worker.model_files import FileChanged, ModelFiles
 from schedd.worker.runner import GatesUnusable, Runner
 from schedd.worker.slot import Signals
 from schedd.worker.streaming import Streaming
@@ -33,6 +34,7 @@ _STAGE_POLL_S = 200e-6
 
 class Lane:
     _load: Load
+    _files: ModelFiles
     _runner: Runner
     _model: Model | Generative
     _service: Inference | Streaming
@@ -74,6 +76,7 @@ class Lane:
             if self._service.ready.overlaps and not run.spin:
                 self._stage_the_next()
             self._runner.wait(spin=run.spin)
+            self._files.check()
         except Exception as error:
             self.signals.set(Signals.EXPECTING, False)
             bad_input = isinstance(error, BadInput)
@@ -114,9 +117,12 @@ class Lane:
     def _start(self, command: Load | Warm) -> messages.Answer:
         try:
             if isinstance(command, Warm):
-                return self._warm()
+                with self._files.starting(loading=False):
+                    return self._warm()
             self._load, self._runner = command, self._new_runner(command, self.signals)
-            self._model = _load_model(command.source, self._runner.target)
+            self._files = ModelFiles(command.source, command.manifest)
+            with self._files.starting(loading=True):
+                self._model = _load_model(command.source, self._runner.target)
             return Done()
         except GatesUnusable as error:
             return GatesBroken(str(error))
@@ -177,6 +183,6 @@ def _load_model(source: Source, target: Target) -> Model | Generative:
 
 
 def _describe(error: Exception) -> str:
-    known = isinstance(error, ScheddError | BadInput)
+    known = isinstance(error, ScheddError | BadInput | FileChanged)
     text = str(error) if known else f"{type(error).__name__}: {error}"
     return text[:2000].encode(errors="replace").decode()

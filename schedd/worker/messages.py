@@ -34,7 +34,6 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 class Load(_Message, kw_only=True):
     source: Source
-    content: str  # a digest, by which a changed file makes a different `Load`
     partition: str
     gives_way: bool  # a low stream priority, or SCHED_IDLE
     without_gates: str | None  # the reason, if gates must not be used
@@ -42,6 +41,7 @@ class Load(_Message, kw_only=True):
     batches: tuple[int, ...] = (1,)
     state: dict[str, str] = {}
     max_states: int = 0
+    manifest: str = ""  # the path of the list of its files
 
 
 class Warm(_Message):

@@ -8,7 +8,6 @@ from schedd.fleet import worker_process
 from schedd.fleet.assignments import assign
 from schedd.fleet.fleet import Fleet
 from schedd.partitions.layout import WHOLE, lay_out
-from schedd.planning.store import model_key
 from schedd.scheduling.clock import LoopClock
 from schedd.scheduling.dispatcher import Dispatcher
 from schedd.worker import __main__ as worker
@@ -29,8 +28,8 @@ async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):
         {"device": {"id": "cpu"}, "workloads": {"a": {"model": "aggressor:compute"}}}
     )
     partitions = lay_out(config, {}, sorted(os.sched_getaffinity(0)))
-    fleet = Fleet(Dispatcher(LoopClock()), model_key)
-    assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)}, {})
+    fleet = Fleet(Dispatcher(LoopClock()))
+    assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)})
     wanted = assignments, partitions, config.supervision
     try:
         workloads, _ = await asyncio.wait_for(fleet.ensure(*wanted), 60)

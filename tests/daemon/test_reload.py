@@ -120,7 +120,7 @@ def test_a_new_green_layout_needs_no_probe_and_replaces_the_one_process():
     after = survey_again(new, lay_out(new, {}, ()), before)
     assert [capacity.units for capacity in after.capacities.values()] == [16, 64]
     models = {name: (workload, name) for name, workload in old.workloads.items()}
-    (was,), (becomes,) = (assign(old, s.partitions, models, {}) for s in (before, after))
+    (was,), (becomes,) = (assign(old, s.partitions, models) for s in (before, after))
     assert was != becomes
 
     whole = gpu_config("none", a=16)

@@ -23,7 +23,7 @@ def config_of(split, device="cuda:0", **workloads):
 def workers(config, instances=None):
     partitions = lay_out(config, instances or {}, range(6))
     models = {name: (config.workloads[name], p) for name, p in place(config, partitions).items()}
-    return assign(config, partitions, models, {})
+    return assign(config, partitions, models)
 
 
 def sizes(wants, groups, group, remainder):
