@@ -26,7 +26,7 @@ def soak(
     log: Annotated[Path | None, typer.Option(help="Save the daemon's log here.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a throwaway daemon's every answer through worker kills, broker restarts and reloads."""
+    """Check a throwaway daemon's every answer through kills, timeouts, reloads and new weights."""
     try:
         from schedd.soak import run
     except ModuleNotFoundError as error:
@@ -53,6 +53,8 @@ def _text(report: "Report", seconds: int) -> str:
     rows = {
         "jobs": f"{report.sent:,} in {seconds} s, {sum(report.right.values()):,} answered right",
         "by": listed(report.right),
+        "steps of states": f"{report.steps:,}",
+        "timed out on purpose": f"{report.given_up:,}",
         "slowest answer": f"{report.slowest_s:g} s",
         "injected": listed(report.injected),
         "not ok": listed(report.not_ok | {"lost with the broker": report.lost_with_the_broker}),

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import io
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping
 from random import Random
 from typing import Literal
@@ -17,14 +17,23 @@ from schedd.protocol.messages import Reason
 from schedd.protocol.topics import JobId
 from schedd.soak.cast import CRITICAL, CRITICAL_HZ, ROLES, Role
 from schedd.soak.models import SHAPE, is_right
-from schedd.soak.verdict import Silence, Tally
+from schedd.soak.oracles import RunningSum, version_of
+from schedd.soak.verdict import Silence, Span, Tally
 from schedd.tensors import Array
 
 Encoding = Literal["json", "tensors", "shm", "image"]
 ENCODINGS: tuple[Encoding, ...] = ("json", "tensors", "shm", "image")
 _CALLS_AT_ONCE = 4  # through each door
 _AFTER_REFUSAL_S = 0.005
-_BY_A_FAULT = (Reason.WORKER_LOST, Reason.NOT_READY, Reason.DRAINING, Reason.UNKNOWN_WORKLOAD)
+_BY_A_FAULT = (
+    Reason.WORKER_LOST,
+    Reason.NOT_READY,
+    Reason.DRAINING,
+    Reason.UNKNOWN_WORKLOAD,
+    Reason.STATE_LOST,
+)
+_HASTY_S = 0.0005, 0.01
+_HASTY_JOBS, _HASTY_STEPS, _RESETS = 0.02, 0.2, 0.02  # shares of the calls
 
 
 class Caller:
@@ -39,12 +48,16 @@ class Caller:
         self._replies: Counter[JobId] = Counter()
         self._loops: list[asyncio.Task[None]] = []
         self._calling = False
+        self._sums: dict[tuple[str, str], RunningSum] = defaultdict(RunningSum)  # by door, workload
+        self._frames: dict[tuple[str, str], Array] = {}
 
     async def begin(self) -> None:
         self._calling = True
-        others = [name for name in self.roles if name != CRITICAL]
+        sums = [name for name, role in self.roles.items() if role.kind == "sum"]
+        others = [name for name in self.roles if name not in (CRITICAL, *sums)]
         for door in self.clients:
             loops = [self._keep_calling(door, others, 0) for _ in range(_CALLS_AT_ONCE)]
+            loops += [self._keep_calling(door, [name], 0) for name in sums]
             loops.append(self._keep_calling(door, [CRITICAL], 1 / CRITICAL_HZ))
             self._loops += map(asyncio.create_task, loops)
 
@@ -65,43 +78,94 @@ class Caller:
         if self._replies[job] > 1:
             self._tally.fault("doubled", f"{job} was answered again")
 
-    async def call(self, door: str, workload: str, encoding: Encoding) -> bool:
-        """Whether the job was ok."""
+    async def call(
+        self,
+        door: str,
+        workload: str,
+        encoding: Encoding,
+        *,
+        reset: bool = False,
+        hasty_s: float | None = None,
+    ) -> bool:
+        """Whether the job was ok. `hasty_s` is a timeout that it may well run into."""
         tally, role, began = self._tally, self.roles[workload], time.monotonic()
         x = np.frombuffer(self._random.randbytes(np.prod(SHAPE).item()), np.uint8).reshape(SHAPE)
         what = f"{workload} by {door}/{encoding}"
+        state = self._sums[door, workload] if role.kind == "sum" else None
         tally.sent += 1
         try:
             async with asyncio.timeout(self.hanging_after_s):
-                result = await self._infer(self.clients[door], workload, encoding, x)
+                timeout_s = hasty_s or self.timeout_s
+                result = await self._infer(door, workload, encoding, x, reset, timeout_s)
+            if state:
+                right = state.stepped(x, result.timing.step, result["y"], reset=reset)
+                tally.steps += right
+            elif role.kind == "tuned" and (version := version_of(result["y"], x)) is not None:
+                tally.saw_version(version, Span(time.monotonic(), began))
+                right = True
+            else:
+                right = is_right(result, x, role.factor)
         except TimeoutError:
             tally.fault("hanging", f"{what}: the call outlasted its timeout")
         except Unavailable as error:
-            tally.silences.append(Silence(door, began, time.monotonic(), f"{what}: {error}"))
+            if state:
+                state.may_have_stepped(x, reset=reset)
+            if hasty_s:
+                tally.given_up += 1
+            else:
+                tally.silences.append(Silence(door, began, time.monotonic(), f"{what}: {error}"))
         except JobError as error:
+            if state and error.reason == Reason.STATE_LOST:
+                state.lose()
             tally.not_ok[error.reason] += 1
             if role.spared or error.reason not in _BY_A_FAULT:
                 tally.fault("undeserved", f"{what}: {error}")
         except Exception as error:
             tally.fault("wrong", f"{what}: {error!r}")
         else:
-            if is_right(result, x, role.factor):
+            if right:
                 tally.right[f"{door}/{encoding}"] += 1
                 tally.slowest_s = max(tally.slowest_s, time.monotonic() - began)
                 return True
-            tally.fault("wrong", f"{what}: {dict(result)} is not {role.factor} x {x.ravel()}")
+            tally.fault("wrong", f"{what}: {dict(result)} does not follow from {x.ravel()}")
         return False
 
-    async def _infer(self, client: Client, workload: str, encoding: Encoding, x: Array) -> Result:
-        if encoding != "image":
-            return await client.infer(workload, x=x, encoding=encoding, timeout_s=self.timeout_s)
-        Image.fromarray(x[0]).save(png := io.BytesIO(), "PNG")
-        return await client.infer_image(workload, png.getvalue(), timeout_s=self.timeout_s)
+    async def _infer(
+        self, door: str, workload: str, encoding: Encoding, x: Array, reset: bool, timeout_s: float
+    ) -> Result:
+        client = self.clients[door]
+        if encoding == "image":
+            Image.fromarray(x[0]).save(png := io.BytesIO(), "PNG")
+            file = png.getvalue()
+            return await client.infer_image(workload, file, reset=reset, timeout_s=timeout_s)
+        if encoding == "shm" and self.roles[workload].kind == "sum":  # it has one call at a time
+            if (door, workload) not in self._frames:
+                self._frames[door, workload] = client.shared_array(SHAPE, np.uint8)
+            frame = self._frames[door, workload]
+            frame[:] = x
+            try:
+                return await client.infer(workload, x=frame, reset=reset, timeout_s=timeout_s)
+            finally:
+                frame[:] = ~x  # as the next capture would
+        return await client.infer(
+            workload, x=x, encoding=encoding, reset=reset, timeout_s=timeout_s
+        )
 
     async def _keep_calling(self, door: str, workloads: list[str], gap_s: float) -> None:
-        choose = self._random.choice
+        random = self._random
         while self._calling:
-            ok = await self.call(door, choose(workloads), choose(ENCODINGS))
+            workload, encoding = random.choice(workloads), random.choice(ENCODINGS)
+            state = self._sums[door, workload] if self.roles[workload].kind == "sum" else None
+            # Each step without an outcome doubles the states that there may be.
+            may_hurry = workload != CRITICAL and (not state or state.is_certain)
+            hasty = may_hurry and random.random() < (_HASTY_STEPS if state else _HASTY_JOBS)
+            ok = await self.call(
+                door,
+                workload,
+                encoding,
+                reset=bool(state) and random.random() < _RESETS,
+                hasty_s=random.uniform(*_HASTY_S) if hasty else None,
+            )
             await asyncio.sleep(gap_s or (0 if ok else _AFTER_REFUSAL_S))
 
 

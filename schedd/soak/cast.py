@@ -2,19 +2,20 @@
 
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from schedd.soak.models import write_model
+from schedd.soak.models import STATE, write_model, write_sum, write_tuned
 
 CRITICAL_HZ = 25
 
 
 class Role(NamedTuple):
-    factor: int
+    factor: int = 1
     spared: bool = False  # no fault is aimed at it, so each of its jobs must be ok
+    kind: Literal["scale", "sum", "tuned"] = "scale"
 
 
-CRITICAL = "control"
+CRITICAL, TUNED = "control", "tuned"
 ROLES = {
     CRITICAL: Role(2, spared=True),
     "bulk": Role(3, spared=True),
@@ -22,15 +23,16 @@ ROLES = {
     "left": Role(7),
     "right": Role(11),
     "visitor": Role(13),  # comes and goes
+    "memory": Role(spared=True, kind="sum"),
+    "amnesiac": Role(kind="sum"),
+    TUNED: Role(kind="tuned"),
 }
 
 
 class Cast:
     def __init__(self, folder: Path, sources: int) -> None:
-        self._tables: dict[str, dict[str, Any]] = {
-            name: {"model": write_model(folder / f"{name}.onnx", role.factor)}
-            for name, role in ROLES.items()
-        }
+        self._tables = {n: _table(folder / f"{n}.onnx", role, sources) for n, role in ROLES.items()}
+        self.tuned_model = Path(self._tables[TUNED]["model"])
         pace = {"rate_hz": CRITICAL_HZ, "burst": 4, "sources": sources, "deadline_ms": 20_000}
         self._tables[CRITICAL] |= {"class": "critical", **pace}
         for table in self._tables.values():
@@ -53,3 +55,9 @@ class Cast:
                 impossible = {"class": "critical", "rate_hz": 1, "deadline_ms": 0.001}
                 settings["workloads"]["hasty"] = self._tables["victim"] | impossible
         return settings
+
+
+def _table(path: Path, role: Role, sources: int) -> dict[str, Any]:
+    if role.kind == "sum":
+        return {"model": write_sum(path), "state": STATE, "max_states": sources}
+    return {"model": write_tuned(path) if role.kind == "tuned" else write_model(path, role.factor)}

@@ -1,6 +1,7 @@
 """The faults that a soak injects. Each is aimed at the soak's own daemon and broker."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,11 +13,14 @@ import psutil
 from schedd.client import BlockingClient
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
-from schedd.soak.cast import ROLES, Cast
+from schedd.soak.cast import ROLES, TUNED, Cast
+from schedd.soak.models import overwrite_weights
+from schedd.soak.verdict import Span
 from schedd.trials.broker import TrialBroker
 from schedd.trials.daemon import TrialDaemon
 
 _RECOVERS_WITHIN_S = 120
+_WATCH_S = 0.5
 
 
 class Chaos:
@@ -32,6 +36,7 @@ class Chaos:
         self._cast, self._random = cast, random
         self.injected: Counter[str] = Counter()
         self.outages: list[tuple[float, float]] = []
+        self.rollouts = [Span(0, 0)]  # for each version of the weights: the reload that brought it
 
     def strike_thrice(self) -> None:
         """One of each kind, not waiting for recovery, so that faults also meet each other."""
@@ -49,6 +54,22 @@ class Chaos:
             raise ScheddError(f"a good config was rejected: {verdict.problem}")
         self._await(lambda s: s.state == "ready" and _pids(s) == set(self._run("schedd.worker")))
         return self._await(lambda status: status.state == "ready")
+
+    def replace_weights(self) -> Status:
+        """They must not be served until a reload, even by a worker that has restarted."""
+        pid = self.settle().workloads[TUNED].worker_pid
+        overwrite_weights(self._cast.tuned_model, len(self.rollouts))
+        self.injected["weights_overwritten"] += 1
+        time.sleep(_WATCH_S)
+        if pid and len(self.rollouts) % 2:
+            self._kill(self._run("schedd.worker").get(pid), "worker_kills")
+            time.sleep(4 * _WATCH_S)
+        asked = time.monotonic()
+        self.rollouts.append(Span(asked, math.inf))
+        status = self.settle()
+        self.rollouts[-1] = Span(asked, time.monotonic())
+        time.sleep(_WATCH_S)  # for calls that only the new ones may answer
+        return status
 
     def _kill_worker(self) -> None:
         def targets(status: Status) -> list[int]:

@@ -62,7 +62,7 @@ def soak(plan: Plan, broker: TrialBroker, tell: Callable[[str], None]) -> Report
             for number in range(1, plan.rounds + 1):
                 tell(f"round {number} of {plan.rounds}")
                 _load(callers, chaos, plan.jobs * number / plan.rounds, give_up)
-                now = chaos.settle().workloads
+                now = chaos.replace_weights().workloads
                 _ask_all(callers, "rest")
                 rounds.append(read_gauges(daemon))
             spared = (name for name, role in ROLES.items() if role.spared)
@@ -74,7 +74,8 @@ def soak(plan: Plan, broker: TrialBroker, tell: Callable[[str], None]) -> Report
         tally = sum(_ask_all(callers, "tally"), Tally())
         ways = (f"{door}/{encoding}" for door in _DOORS for encoding in ENCODINGS)
         mishaps += (f"no job was ok by {way}" for way in ways if not tally.right[way])
-        return judge(tally, chaos.outages, chaos.injected, rounds, mishaps + _stop(daemon))
+        mishaps += _stop(daemon)
+        return judge(tally, chaos.outages, chaos.injected, rounds, mishaps, chaos.rollouts)
 
 
 def _load(callers: Sequence[Remote], chaos: Chaos, jobs: float, give_up: float) -> None:

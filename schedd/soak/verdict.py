@@ -27,6 +27,11 @@ class Silence(NamedTuple):
     detail: str
 
 
+class Span(NamedTuple):
+    first: float
+    last: float
+
+
 @dataclass
 class Tally:
     sent: int = 0
@@ -36,13 +41,21 @@ class Tally:
     faults: Counter[Fault] = field(default_factory=Counter)
     examples: dict[Fault, str] = field(default_factory=dict)
     slowest_s: float = 0  # of the right answers
+    steps: int = 0  # among the right answers
+    given_up: int = 0  # calls that were given too little time, on purpose
+    # For each version of the weights: when its first answer came, and its last call began.
+    versions: dict[int, Span] = field(default_factory=dict)
 
     def fault(self, kind: Fault, example: str) -> None:
         self.faults[kind] += 1
         self.examples.setdefault(kind, example)
 
+    def saw_version(self, version: int, span: Span) -> None:
+        first, last = self.versions.get(version, span)
+        self.versions[version] = Span(min(first, span.first), max(last, span.last))
+
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+        both = Tally(
             self.sent + other.sent,
             self.right + other.right,
             self.not_ok + other.not_ok,
@@ -50,7 +63,12 @@ class Tally:
             self.faults + other.faults,
             other.examples | self.examples,
             max(self.slowest_s, other.slowest_s),
+            self.steps + other.steps,
+            self.given_up + other.given_up,
         )
+        for version, span in (*self.versions.items(), *other.versions.items()):
+            both.saw_version(version, span)
+        return both
 
 
 @dataclass(frozen=True)
@@ -58,6 +76,8 @@ class Report:
     sent: int
     right: dict[str, int]
     slowest_s: float
+    steps: int
+    given_up: int
     not_ok: dict[str, int]
     lost_with_the_broker: int  # their callers were told so
     faults: dict[Fault, int]
@@ -72,8 +92,12 @@ def judge(
     injected: Mapping[str, int],
     rounds: Sequence[Gauges],
     mishaps: Sequence[str],
+    rollouts: Sequence[Span] = (),
 ) -> Report:
-    """`outages` are the times when the broker was down, and `mishaps` what else went wrong."""
+    """`outages` are the times when the broker was down, and `mishaps` what else went wrong.
+
+    `rollouts` are the reloads that brought each version of the weights.
+    """
     tally, excused = tally + Tally(), 0
     for door, began, ended, detail in tally.silences:
         cut_off = any(began <= up + _NOTICED_WITHIN_S and down <= ended for down, up in outages)
@@ -81,6 +105,11 @@ def judge(
             excused += 1
         else:
             tally.fault("missing", detail)
+    for version, (first, last) in tally.versions.items():
+        if version not in range(len(rollouts)) or first < rollouts[version].first:
+            tally.fault("wrong", f"version {version} of the weights answered before its reload")
+        elif any(last > later.last for later in rollouts[version + 1 :]):
+            tally.fault("wrong", f"version {version} of the weights answered after the next reload")
     gauges = {name: [each[name] for each in rounds] for name in (rounds[0] if rounds else ())}
     problems = [f"{n} {kind}, such as {tally.examples[kind]}" for kind, n in tally.faults.items()]
     problems += filter(None, (_growth(name, values) for name, values in gauges.items()))
@@ -88,6 +117,8 @@ def judge(
         tally.sent,
         dict(sorted(tally.right.items())),
         round(tally.slowest_s, 3),
+        tally.steps,
+        tally.given_up,
         dict(tally.not_ok),
         excused,
         {kind: tally.faults[kind] for kind in get_args(Fault)},

@@ -6,12 +6,15 @@ import signal
 import socket
 import time
 
+import numpy as np
 import pytest
 
-from schedd.soak.caller import connected
+from schedd.soak.caller import ENCODINGS, connected
 from schedd.soak.cast import Role
 from schedd.soak.gauges import read_gauges
-from schedd.soak.verdict import Silence, Tally, judge
+from schedd.soak.models import SHAPE, STATE, write_sum
+from schedd.soak.oracles import RunningSum
+from schedd.soak.verdict import Silence, Span, Tally, judge
 from tests.daemon.test_supervision import scaling
 from tests.support import eventually, raw_client, schedd, serving, until
 
@@ -24,9 +27,15 @@ def test_a_short_soak_ends_well(broker):
     assert [problem for problem in report["problems"] if "_mib grew" not in problem] == []
     assert done.returncode == bool(report["problems"])
     assert (sum(report["right"].values()) >= 2000, len(report["right"])) == (True, 8)
-    assert report["injected"].keys() == {"worker_kills", "broker_restarts", "reloads"}
+    assert report["injected"].keys() == {
+        "worker_kills",
+        "broker_restarts",
+        "reloads",
+        "weights_overwritten",
+    }
+    assert report["steps"] and report["given_up"]
     ends = (*report["right"].values(), *report["not_ok"].values(), report["lost_with_the_broker"])
-    assert sum(ends) == report["sent"]
+    assert sum(ends) + report["given_up"] == report["sent"]
 
 
 def test_a_soak_that_runs_out_of_time_exits_1():
@@ -36,7 +45,9 @@ def test_a_soak_that_runs_out_of_time_exits_1():
 
 @pytest.fixture(scope="module")
 def daemon(mosquitto, tmp_path_factory):
-    with serving(mosquitto, {"triple": scaling(tmp_path_factory.mktemp("models"), "a", 3)}) as one:
+    folder = tmp_path_factory.mktemp("models")
+    total = {"model": write_sum(folder / "sum.onnx"), "state": STATE}
+    with serving(mosquitto, {"triple": scaling(folder, "a", 3), "sum": total}) as one:
         yield one
 
 
@@ -44,7 +55,7 @@ def daemon(mosquitto, tmp_path_factory):
 async def caller_of(daemon):
     urls = {"mqtt": daemon.url, "socket": daemon.wait_ready().socket}
     async with connected(urls, daemon.node, "seed") as caller:
-        caller.roles = {"triple": Role(3), "absent": Role(1, spared=True)}
+        caller.roles = {"triple": Role(3), "absent": Role(1, spared=True), "sum": Role(kind="sum")}
         yield caller
 
 
@@ -63,6 +74,35 @@ async def test_it_notices_a_wrong_answer_and_an_undeserved_refusal(daemon):
         await caller.call("socket", "triple", "shm")
         await caller.call("mqtt", "absent", "json")
         assert await faults_of(caller) == {"wrong": 1, "undeserved": 1}
+
+
+async def test_it_notices_a_state_that_moved_and_an_answer_of_no_one_version(daemon):
+    async with caller_of(daemon) as caller:
+        for encoding in ENCODINGS:
+            assert await caller.call("socket", "sum", encoding, reset=encoding == "shm")
+        await caller.clients["socket"].infer("sum", x=np.ones(SHAPE, np.uint8))
+        assert not await caller.call("socket", "sum", "shm")
+        caller.roles["triple"] = Role(kind="tuned")
+        assert not await caller.call("socket", "triple", "json")
+        assert await faults_of(caller) == {"wrong": 2}
+
+
+@pytest.mark.parametrize(
+    ("step", "total", "right"), [(1, 100, True), (2, 110, True), (2, 200, False), (2, 100, False)]
+)
+def test_a_step_that_timed_out_may_count_but_only_as_it_was_sent(step, total, right):
+    state = RunningSum()
+    state.may_have_stepped(np.full(SHAPE, 10), reset=False)
+    assert state.stepped(np.full(SHAPE, 100), step, np.full(SHAPE, total), reset=False) == right
+
+
+@pytest.mark.parametrize(
+    ("version", "first", "last", "wrong"),
+    [(0, 1, 10.5, 0), (1, 10.5, 20, 0), (0, 1, 12, 1), (1, 9, 20, 1), (2, 30, 30, 1)],
+)
+def test_it_notices_weights_that_answer_too_soon_or_too_long(version, first, last, wrong):
+    tally = Tally(versions={version: Span(first, last)})
+    assert judge(tally, [], {}, [], [], [Span(0, 0), Span(10, 11)]).faults["wrong"] == wrong
 
 
 async def test_it_notices_a_doubled_answer(daemon):
