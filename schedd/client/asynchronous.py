@@ -212,6 +212,7 @@ class Client:
     def _leave_parent(self) -> None:
         """A forked child has job ids, connections and states of its own."""
         parents = self._session
+        self._shared.leave_parent()
         self._calls.renew(apart=parents.started)
         self._session = self._new_session()
         self._session.succeed(parents)

@@ -5,6 +5,7 @@ On the local socket a job skips that thread: the caller's own sends it and waits
 
 import asyncio
 import contextlib
+import queue
 import ssl
 import threading
 from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping, Sequence
@@ -168,8 +169,19 @@ class BlockingClient:
             return self._loop
 
     def _wait(self, coroutine: Coroutine[Any, Any, Value]) -> Value:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._get_loop())
+        """`run_coroutine_threadsafe` does the same, but its future is slow to wait on."""
+        loop = self._loop or self._get_loop()
+        tasks: list[asyncio.Task[Value]] = []
+        ended: queue.SimpleQueue[asyncio.Task[Value]] = queue.SimpleQueue()
+
+        def start() -> None:
+            tasks.append(loop.create_task(coroutine))
+            tasks[0].add_done_callback(ended.put)
+
+        loop.call_soon_threadsafe(start)
         try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
+            task = ended.get()
+        except BaseException:  # Ctrl-C
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            raise
+        return task.result()

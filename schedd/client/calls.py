@@ -1,6 +1,7 @@
 """Makes a call's message and reads its reply, whichever way they travel. Any thread may use it."""
 
 import itertools
+import os
 import secrets
 import time
 from collections.abc import Mapping
@@ -133,9 +134,8 @@ class Calls:
             scratch, outputs = self._shared.stage(arrays, handles)
             payload = shm_encoding.encode_request(handles, outputs, options, params)
             if scratch.proof:
-                scratch.write_proof(
-                    shm_encoding.proof_of(job_topic(self._node, job, "shm"), payload)
-                )
+                proof = shm_encoding.proof_of(job_topic(self._node, job, "shm"), payload)
+                os.pwrite(scratch.proof.descriptor, proof, 0)
             return Call(job, "shm", payload, scratch, arrays)
         if encoding == "json" or not (encoding or arrays):
             return Call(job, "json", json_encoding.encode_request(arrays, options, params))
@@ -156,6 +156,8 @@ class Calls:
             failure = msgspec.json.decode(payload, type=Failure)
             if failure.reason == Reason.STATE_LOST:
                 self._stepped.discard(call.job.workload)
+            if call.scratch and call.scratch.proof:  # not used up, if the job was refused unread
+                os.pwrite(call.scratch.proof.descriptor, b"\0", 0)
             self._end(call)
             raise error_for(failure)
         if success.timing.step is not None:
@@ -169,7 +171,7 @@ class Calls:
         raise _bad_input(f"{call.job.workload} streams: call stream()")
 
     def _end(self, call: Call) -> None:
-        if call.scratch:
+        if call.scratch and call.job.job.startswith(self._start):  # not a forked parent's
             self._shared.give_back(call.scratch)
             call.scratch = None
 

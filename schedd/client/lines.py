@@ -1,6 +1,5 @@
 """Connections to the local socket on which a thread waits for its own reply, with no loop."""
 
-import contextlib
 import queue
 import select
 import socket
@@ -80,10 +79,11 @@ class Lines:
 
     def _exchange(self, call: Call, give_up: float) -> Reply:
         topic = topics.job_topic(self._session.node, call.job, call.encoding)
-        line = None
         try:
-            with contextlib.suppress(IndexError):
-                line = self._idle.pop()
+            line: Line | None = self._idle.pop()
+        except IndexError:
+            line = None
+        try:
             try:
                 if line:
                     line.send(topic, call.payload, give_up)

@@ -2,10 +2,10 @@
 
 import contextlib
 import mmap
-import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,26 +21,20 @@ class _Mapping(mmap.mmap):
     owner: "SharedTensors | None"
 
 
-class Scratch:
+class Scratch(NamedTuple):
     """One job's at a time: for its outputs, for inputs that were copied, and for its proof."""
 
-    def __init__(self, segment: Segment, proof: Segment | None) -> None:
-        self.segment, self.proof = segment, proof
-        self.files = [segment, proof] if proof else [segment]
-        self._maker = os.getpid()
+    segment: Segment
+    proof: Segment | None
 
     @property
-    def usable(self) -> bool:
-        is_own = self._maker == os.getpid()  # and not a forked child's inheritance
-        return is_own and self.segment.exists and (not self.proof or self.proof.exists)
-
-    def write_proof(self, content: bytes) -> None:
-        if self.proof:
-            os.pwrite(self.proof.descriptor, content, 0)
+    def exists(self) -> bool:
+        return self.segment.exists and (not self.proof or self.proof.exists)
 
     def remove(self) -> None:
-        for each in self.files:
-            each.remove()
+        self.segment.remove()
+        if self.proof:
+            self.proof.remove()
 
 
 class SharedTensors:
@@ -90,9 +84,10 @@ class SharedTensors:
     ) -> tuple[Scratch, Position]:
         """Copies the inputs that have no handle yet, and adds theirs. Gives the outputs' place."""
         scratch = self._take_scratch()
-        for each in scratch.files:
-            each.share_with(self._group)
         segment, end = scratch.segment, 0
+        segment.share_with(self._group)
+        if scratch.proof:
+            scratch.proof.share_with(self._group)
         if len(handles) < len(inputs):
             places, end = segment.write({n: a for n, a in inputs.items() if n not in handles})
             for name, place in places.items():
@@ -101,8 +96,11 @@ class SharedTensors:
 
     def give_back(self, scratch: Scratch) -> None:
         """Only once its job has an outcome. Until then the daemon may write to it."""
-        scratch.write_proof(b"\0")  # the daemon has not used it up if it refused the job unread
         self._spare.append(scratch)
+
+    def leave_parent(self) -> None:
+        """In a forked child: the spare segments are still the parent's."""
+        self._spare.clear()
 
     def close(self) -> None:
         for memory in self._mappings:
@@ -112,11 +110,12 @@ class SharedTensors:
             self._spare.pop().remove()
 
     def _take_scratch(self) -> Scratch:
-        with contextlib.suppress(IndexError):
-            while not (spare := self._spare.pop()).usable:
+        try:
+            while not (spare := self._spare.pop()).exists:
                 spare.remove()
             return spare
-        segment = self._new_segment(0)
+        except IndexError:
+            segment = self._new_segment(0)
         proof = Segment(self._prefix, 0, segment.name + segments.PROOF) if self._proves else None
         return Scratch(segment, proof)
 
