@@ -146,7 +146,7 @@ def only_written():
     def step(self, x):
         self.scratch.copy_(x)
         self.shown = self.scratch * 2
-        self.policy = torch.distributions.Normal(self.shown, 1.0, validate_args=False)
+        self.policy = torch.distributions.Normal(self.shown, x.abs(), validate_args=False)
         return self.policy.mean
 
     return Changing(step, scratch=torch.zeros(1, 4))

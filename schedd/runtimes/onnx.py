@@ -37,8 +37,12 @@ class _Session:
         self.target = target
         self.shapes: list[Specs] = []
         self.why_eager: str | None = None
+        passed_on = graph.inputs.keys() & graph.output_dtypes  # no run writes these to their places
+        self.answers_on_host = bool(graph.shaped_by_values or passed_on)
         if graph.shaped_by_values:
             self.why_eager = f"its {graph.shaped_by_values} gives shapes that depend on values"
+        elif passed_on:
+            self.why_eager = f"its input {min(passed_on)!r} is an output too"
         elif graph.draws:
             self.why_eager = f"a replay would repeat the random numbers of its {graph.draws}"
         target.give_way()
@@ -113,7 +117,7 @@ class OnnxModel(Model):
     def bind(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
         self._addresses = inputs
         self._bind(self._binding.bind_input, self.inputs, inputs)
-        if not self._session.graph.shaped_by_values:
+        if not self._session.answers_on_host:
             self._bind(self._binding.bind_output, self.outputs, outputs)
 
     def enqueue(self, between_ops: Callable[[], None] | None = None) -> Arrays | None:
@@ -122,7 +126,7 @@ class OnnxModel(Model):
             # An input that is read on the CPU is copied as it is bound, and not on the stream.
             call(cu.cuStreamSynchronize, stream)
             self._bind(binding.bind_input, self.inputs, self._addresses)
-        if not self._session.graph.shaped_by_values:
+        if not self._session.answers_on_host:
             runtime.run_with_iobinding(binding, self._run_options)
             return None
         binding.clear_binding_outputs()  # or the last run's results would fix the shapes

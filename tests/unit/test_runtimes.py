@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from onnx import parser, save_model
 
 from schedd.errors import ScheddError
 from schedd.runtimes import aggressors, cuda_kernel, onnx, pytorch
@@ -174,3 +175,13 @@ def test_an_export_that_brings_code_is_refused(tmp_path, member):
         archive.writestr(f"pair/data/{member}", b"")
     with pytest.raises(ScheddError, match="could run code"):
         pytorch.load(Source("pair.pt2", str(tmp_path)), CPU)
+
+
+def test_an_onnx_input_that_is_an_output_too_is_answered(tmp_path):
+    text = "(float[2] x) => (float[2] x, float[2] y) { y = Neg(x) }"
+    save_model(
+        parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> g {text}'),
+        tmp_path / "a.onnx",
+    )
+    run, x = bound(onnx.load(Source("a.onnx", str(tmp_path)), CPU)), np.float32([3, 4])
+    assert_same(run({"x": x}), {"x": x, "y": -x})

@@ -1,5 +1,6 @@
 """Runs one workload on a GPU, by the best mechanism that the model and the device allow."""
 
+import contextlib
 import functools
 import itertools
 import mmap
@@ -213,13 +214,14 @@ class CudaRunner(Runner):
         try:
             return Graph(self._context, self._stream, enqueue, variant.model.capturing)
         except Exception:
-            if not self.recover():
-                raise
-        # Unpaced, a model may take a path of its own, which has now to be warmed too.
-        self._signals.wait_at_gate()
-        variant.enqueue()
-        self.wait()
-        return Graph(self._context, self._stream, enqueue, variant.model.capturing)
+            if self.recover():
+                # Unpaced, a model may take a path of its own, which has now to be warmed too.
+                with contextlib.suppress(Exception):  # the first error has the cause
+                    self._signals.wait_at_gate()
+                    variant.enqueue()
+                    self.wait()
+                    return Graph(self._context, self._stream, enqueue, variant.model.capturing)
+            raise
 
     def _replay(self, executable: Any) -> Callable[[], None]:
         def launch() -> None:
