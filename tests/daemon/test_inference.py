@@ -14,6 +14,7 @@ import safetensors.numpy
 from schedd.client import BlockingClient, JobFailed, JobRefused
 from tests import models
 from tests.support import (
+    Wire,
     assert_same,
     connect,
     critical,
@@ -121,7 +122,7 @@ async def test_a_plain_mqtt_client_gets_the_documented_reply(daemon):
 
 def handle(**changes):
     tensor = {"segment": "none", "dtype": "float32", "shape": [1, 8], **changes}
-    return {"inputs": {"x": tensor}, "outputs": {"segment": "none"}}
+    return {"inputs": {"x": tensor}, "outputs": {"segment": tensor["segment"]}}
 
 
 BAD = [
@@ -194,13 +195,13 @@ async def test_another_machines_clock_is_not_used(daemon):
         assert (await raw.ask("moody", "json", {**job, "boot_id": boot_id}))["reason"] == "too_late"
 
 
-async def test_a_segment_that_is_a_link_is_not_followed(daemon, tmp_path):
+def test_a_segment_that_is_a_link_is_not_followed(daemon, tmp_path):
     (tmp_path / "private").write_bytes(bytes(64))
-    async with raw_client(daemon) as raw:
-        link = Path(f"/dev/shm/schedd.{daemon.node}.{raw.name}.none")
+    with Wire(daemon) as wire:
+        link = Path(f"/dev/shm/schedd.{daemon.node}.{wire.name}.none")
         link.symlink_to(tmp_path / "private")
         try:
-            assert (await raw.ask("mlp", "shm", handle()))["reason"] == "bad_input"
+            assert "it is a link" in wire.ask("mlp", "shm", handle())["detail"]
         finally:
             link.unlink()
     assert (tmp_path / "private").read_bytes() == bytes(64)
