@@ -53,6 +53,10 @@ class Row(NamedTuple):
     jobs: int
     background_images_per_s: float | None
 
+    @property
+    def kept(self) -> bool:
+        return self.misses <= self.jobs // 10
+
 
 class Demo:
     def __init__(self, device: str | None, seconds: float, console: Console) -> None:
@@ -76,32 +80,38 @@ class Demo:
         with trial_daemon({"device": {"id": self._device}, **self._config(_LAX)}) as daemon:
             with self._console.status("Starting a broker and a daemon, and timing the models"):
                 camera = daemon.wait_ready().workloads["camera"]
-            assert camera.run_ms and camera.predicted_ms and camera.execution
+            assert camera.run_ms and camera.predicted_ms
             pace = Pace.suited_to(camera.run_ms, camera.predicted_ms)
-            pace, status, alone = self._fit(daemon, pace)
-            say(
-                f"Critical: ResNet-50, {camera.run_ms:.1f} ms on {camera.execution.device}, "
-                f"at {pace.rate_hz:g} Hz, due in {pace.deadline_ms:g} ms.\n"
-                f"Background: ViT-B/16, {status.workloads['heavy'].run_ms:.0f} ms "
-                f"a batch of {self._batch}, nonstop."
-            )
-            deadline = self._measure("deadline", daemon, status, pace)
+            pace, alone, deadline = self._fit(daemon, pace)
             # Last, and without the promise, so that nothing is left for admission to refuse.
             if problem := _problem(status := self._reload(daemon, None)):
                 raise ScheddError(problem)
             return [alone, self._measure("fifo", daemon, status, pace), deadline]
 
-    def _fit(self, daemon: TrialDaemon, pace: Pace) -> tuple[Pace, Status, Row]:
+    def _fit(self, daemon: TrialDaemon, pace: Pace) -> tuple[Pace, Row, Row]:
         """Slows the camera until it is admitted, and keeps its deadlines while it is alone."""
-        for tries_left in reversed(range(_TRIES)):
+        for last in [False] * (_TRIES - 1) + [True]:
             status = self._reload(daemon, pace)
-            if not _problem(status):
-                alone = self._measure("alone", daemon, status, pace)
-                if alone.misses <= alone.jobs // 10 or not tries_left:
-                    return pace, self._outlasting(daemon, pace, status), alone
+            alone = None if _problem(status) else self._measure("alone", daemon, status, pace)
+            if alone and (alone.kept or last):
+                status = self._outlasting(daemon, pace, status)
+                self._introduce(status, pace)
+                deadline = self._measure("deadline", daemon, status, pace)
+                # Misses are the policy's own, unless the machine has become busy meanwhile.
+                if deadline.kept or last or self._measure("alone", daemon, status, pace).kept:
+                    return pace, alone, deadline
             pace = Pace.due_in(1.5 * pace.deadline_ms)
             self._console.print(f"This machine is busy: trying {pace.deadline_ms:g} ms a frame.")
         raise ScheddError(f"this machine is too busy for the demo: {_problem(status)}")
+
+    def _introduce(self, status: Status, pace: Pace) -> None:
+        camera, heavy = status.workloads["camera"], status.workloads["heavy"]
+        assert camera.execution
+        self._console.print(
+            f"Critical: ResNet-50, {camera.run_ms:.1f} ms on {camera.execution.device}, "
+            f"at {pace.rate_hz:g} Hz, due in {pace.deadline_ms:g} ms.\n"
+            f"Background: ViT-B/16, {heavy.run_ms:.0f} ms a batch of {self._batch}, nonstop."
+        )
 
     def _outlasting(self, daemon: TrialDaemon, pace: Pace, status: Status) -> Status:
         """A background job that ends within the camera's deadline would show nothing."""
