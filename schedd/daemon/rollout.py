@@ -19,7 +19,6 @@ from schedd.partitions.layout import cuda_environment
 from schedd.partitions.mig.gpu import Gpu
 from schedd.partitions.mig.live import Change, Hands, OwnHands, foresee
 from schedd.planning.rehearsal import Rehearsal
-from schedd.planning.store import model_key
 from schedd.planning.survey import survey_again
 from schedd.protocol.messages import Failure, Reason
 from schedd.scheduling.dispatcher import Dispatcher
@@ -39,7 +38,7 @@ class Rollout:
         self._doors = doors
         self._metrics = metrics
         self._on_change = on_change
-        self._fleet = Fleet(dispatcher, model_key, on_change)
+        self._fleet = Fleet(dispatcher, on_change=on_change)
         self._external: set[Workload] = set()  # those with no crew to see their jobs out
 
     @property

@@ -82,18 +82,7 @@ class WorkerProcess:
         while not self._lost.done():
             due_ns = time.monotonic_ns() + _WATCH_S * 1e9
             await asyncio.wait([self._lost], timeout=_WATCH_S)
-            now = time.monotonic_ns()
-            away_ns = max(0, now - due_ns)  # the daemon was suspended, and could read no answer
-            running = {w.running: w for w in self._channels if w.running}
-            excused = {
-                job: min(max(excused.get(job, 0), job.progress_ns) + away_ns, job.run_ns(now))
-                for job in running
-            }
-            for job, workload in running.items():
-                limit_s = _hang_limit_s(workload)
-                if job.run_ns(now) - excused[job] > limit_s * 1e9:
-                    cause = f"hung: a job of {workload.name} ran past hang_s = {limit_s:g}"
-                    self._lose(cause, workload)
+            excused = self._look_for_hangs(excused, away_ns=max(0, time.monotonic_ns() - due_ns))
 
     async def stop(self) -> str:
         """Ends the process, and says what became of it."""
@@ -126,6 +115,18 @@ class WorkerProcess:
             raise ScheddError(f"workloads.{workload.name}: {model}: {answer.detail}")
         self.suspects = set()
         return answer
+
+    def _look_for_hangs(self, before: Mapping[Job, float], away_ns: float) -> dict[Job, float]:
+        """While the daemon was away it could read no answer, so that time is excused too."""
+        excused, now = {}, time.monotonic_ns()
+        for workload in self._channels:
+            if job := workload.running:
+                run_ns, limit_s = job.run_ns(now), _hang_limit_s(workload)
+                excused[job] = min(max(before.get(job, 0), job.progress_ns) + away_ns, run_ns)
+                if run_ns - excused[job] > limit_s * 1e9:
+                    cause = f"hung: a job of {workload.name} ran past hang_s = {limit_s:g}"
+                    self._lose(cause, workload)
+        return excused
 
     async def _notice_exit(self, process: processes.Child) -> None:
         """Its sockets do not tell, if a fork that has left its process group holds them open."""

@@ -183,6 +183,15 @@ class Connection:
         """How many frames the backlog holds."""
         return len(self._outbox) // 2
 
+    @property
+    def hung_up(self) -> bool:
+        """Whether the other end takes no more, which reading shows only in a later turn."""
+        try:
+            self._socket.send(b"", socket.MSG_NOSIGNAL)
+        except OSError:
+            return True
+        return False
+
     def send(self, topic: str, payload: Payload) -> None:
         """Writes at once if it can. A closed connection drops it."""
         size = len(payload)
