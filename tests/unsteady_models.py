@@ -1,0 +1,50 @@
+"""Models that break or stall at a chosen point of their start."""
+
+import os
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from tests.models import Forward
+
+_last_run = [float("inf")]
+
+
+def _in_a_job():
+    return any(
+        Path(f.filename).name == "lane.py" and f.name == "_run" for f in traceback.extract_stack()
+    )
+
+
+def breaking(how, when):
+    def reach(now):
+        if now == when:
+            if how == "crash":
+                os._exit(9)
+            if how == "hang":
+                time.sleep(3600)
+            raise RuntimeError(f"broken at {when}")
+
+    reach("load")
+    return Forward(lambda _, x: reach("trial" if _in_a_job() else "warm-up") or x)
+
+
+def stalling(stalls, idle_s):
+    """Each run after idling that long takes a byte from the file `stalls`, and then stalls."""
+
+    def run(_, x):
+        left = Path(stalls).stat().st_size
+        if left and _in_a_job() and time.monotonic() - _last_run[0] > idle_s:
+            os.truncate(stalls, left - 1)
+            time.sleep(0.6)
+        _last_run[0] = time.monotonic()
+        return x * 2
+
+    return Forward(run)
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b):
+        return a - b
