@@ -35,7 +35,7 @@ def submit(
         str | None,
         typer.Option("--name", metavar="NAME", help="The client's name, which owns its state."),
     ] = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Start that state from zeros.")] = False,
+    reset: Annotated[bool, typer.Option("--reset", help="Start that state afresh.")] = False,
     config: Annotated[
         Path | None, typer.Option("--config", "-c", metavar="CONFIG", help=CONFIG_HELP)
     ] = None,

@@ -133,7 +133,8 @@ class SocketWay:
 
     @property
     def congested(self) -> bool:
-        return self._connection is not None and self._connection.backlog > _MAX_BACKLOG_BYTES
+        link = self._connection
+        return link is not None and (link.backlog > _MAX_BACKLOG_BYTES or link.hung_up)
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None:
         self._task = asyncio.create_task(self._stay_connected(Messages(on_message), on_change))

@@ -11,7 +11,10 @@ from schedd.transport import addresses
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path}: there is no such home folder: write the path out") from None
 
 
 def _whole(value: object) -> object:

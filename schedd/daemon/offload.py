@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from schedd.daemon.offload_messages import MAX_BYTES, Answer, Broken, Task, decode_answer
-from schedd.system import processes
+from schedd.system import processes, watchdog
 from schedd.transport.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Offload:
 
     async def _serve(self, call: _Call) -> None:
         try:
-            async with asyncio.timeout(_HUNG_S):
+            async with watchdog.timeout(_HUNG_S):
                 answer = await self._ask(call.task)
         except OSError as error:
             answer = Broken(f"the helper that converts it {await self._stop_helper() or error}")

@@ -56,7 +56,6 @@ def assign(
     config: Config,
     partitions: Mapping[str, Partition],
     models: Mapping[str, tuple[WorkloadConfig, str]],
-    _unused: object = None,
 ) -> list[Assignment]:
     """`models` gives each one's config and partition."""
     green = {name: partition.want for name, partition in partitions.items() if partition.want}

@@ -22,7 +22,7 @@ def admit_on_paper(config: Config, supply: Supply, faults: Mapping[str, str] = {
     refused = {**faults, **unfit(config, supply)}
     admission = admit_from(config, supply, place(config, supply.partitions), known, refused)
     models = {n: (config.workloads[n], p) for n, p in admission.placement.items() if n in keys}
-    assign(config, supply.partitions, models, keys)  # raises if they cannot share their processes
+    assign(config, supply.partitions, models)  # raises if they cannot share their processes
     return admission
 
 

@@ -81,6 +81,7 @@ def _main(
     parent: int, pipe: Connection, factory: str, arguments: tuple[Any, ...], env: dict[str, str]
 ) -> None:
     tie_to_parent(parent, signal.SIGTERM)
+    os.dup2(2, 1)  # what a model prints is no part of the command's result
     os.environ.update(env)
 
     async def serve() -> None:

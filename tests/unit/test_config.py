@@ -133,3 +133,9 @@ def test_the_command_line_shows_no_traceback(tmp_path):
 def test_sizes_batches_and_states_that_cannot_work_are_explained(keys, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         WorkloadConfig.model_validate({"model": "m.onnx", **keys})
+
+
+def test_a_path_in_an_unknown_home_folder_is_named(tmp_path):
+    (tmp_path / "a.toml").write_text('model_dir = "~no-such-user/models"')
+    with pytest.raises(ScheddError, match="no-such-user/models: there is no such home folder"):
+        load_config(tmp_path / "a.toml")
