@@ -16,6 +16,7 @@ from schedd.soak.models import SHAPE, write_model
 from schedd.system.descriptors import lift_descriptor_limit
 from tests.support import (
     Wire,
+    connect,
     critical,
     default_socket,
     eventually,
@@ -108,6 +109,13 @@ def test_all_that_was_sent_on_an_evicted_connection_is_answered(daemon, crowd):
         crowd(1)
     assert sent
     assert {json.loads(wire.result()[1])["reason"] for wire in sent} == {"queue_full"}
+
+
+async def test_a_client_that_has_not_yet_seen_its_eviction_loses_no_job(daemon, crowd):
+    crowd(MAX_CONNECTIONS)
+    async with connect(daemon, "crowd", "unix://") as client:
+        crowd(RESERVED_CONNECTIONS + 1)  # its event loop stands still meanwhile
+        assert (await client.infer("urgent", x=ONES))["y"].max() == 3
 
 
 @pytest.mark.parametrize("replacement", ["nothing", "a dead socket"])
