@@ -8,17 +8,17 @@ import itertools
 import time
 
 from schedd.config import Config
+from schedd.daemon.control.discovery import survey_record
+from schedd.daemon.control.offline import admit_on_paper
 from schedd.devices import load_record
-from schedd.planning.desk import admit_on_paper
-from schedd.planning.survey import survey_record
 from schedd.policies.base import Ticket
 from schedd.protocol.messages import Options, Request
 from schedd.protocol.topics import JobId
-from schedd.scheduling.dispatcher import Dispatcher
-from schedd.scheduling.executor import Executor
-from schedd.scheduling.job import Job
-from schedd.scheduling.terms import terms_of
-from schedd.scheduling.workload import Workload
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.executor import Executor
+from schedd.scheduler.job import Job
+from schedd.scheduler.terms import terms_of
+from schedd.scheduler.workload import Workload
 
 JOBS = 5000
 MODEL = {"model": "m.onnx", "profile": {"run_ms": 1}, "max_queued": 20_000}

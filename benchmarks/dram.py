@@ -18,7 +18,7 @@ NCU = (
 def run_models():
     import torch
 
-    from schedd.budgets.traffic import off_chip_bytes
+    from schedd.admission.traffic import off_chip_bytes
     from schedd.runtimes.torch_footprint import trace
     from schedd.trials.loads import decode
     from schedd.trials.models import resnet50, vit

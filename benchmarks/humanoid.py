@@ -17,14 +17,14 @@ from pathlib import Path
 
 from common import summary
 
-from schedd.bench.arrivals import periodic
-from schedd.bench.contender import Load, Part, busy, play
-from schedd.bench.records import Pace, Round, per_second
-from schedd.bench.sender import with_misses
-from schedd.bench.served import Served
-from schedd.bench.session import LOAD_S, door_url
 from schedd.config import load_config
 from schedd.errors import ScheddError
+from schedd.trials.bench.arrivals import periodic
+from schedd.trials.bench.contender import Load, Part, busy, play
+from schedd.trials.bench.records import Pace, Round, per_second
+from schedd.trials.bench.sender import with_misses
+from schedd.trials.bench.served import Served
+from schedd.trials.bench.session import LOAD_S, door_url
 from schedd.trials.broker import trial_broker
 from schedd.trials.daemon import trial_daemon
 from schedd.trials.remote import Remote

@@ -1,9 +1,9 @@
 """Admission from declared profiles against a device record."""
 
 from schedd.config import Config
+from schedd.daemon.control.discovery import survey_record
+from schedd.daemon.control.offline import admit_on_paper
 from schedd.devices import load_record
-from schedd.planning.desk import admit_on_paper
-from schedd.planning.survey import survey_record
 
 
 def job(run_ms, rate_hz=None, deadline_ms=None, profile=(), **settings):

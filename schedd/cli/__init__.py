@@ -11,25 +11,17 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli import (
-    bench,
-    demo,
-    device,
-    doctor,
-    init,
-    partition,
-    plan,
-    reload,
-    schema,
-    serve,
-    soak,
-    submit,
-    top,
-    trace,
-    verify,
-)
+from schedd.cli import bench, demo, partition, plan, serve, soak, verify
+from schedd.cli.common.output import note, say
+from schedd.cli.device import command as device_command
+from schedd.cli.doctor import command as doctor_command
 from schedd.cli.exec import execute
-from schedd.cli.output import note, say
+from schedd.cli.init import command as init_command
+from schedd.cli.reload import command as reload_command
+from schedd.cli.schema import command as schema_command
+from schedd.cli.submit import command as submit_command
+from schedd.cli.top import command as top_command
+from schedd.cli.trace import command as trace_command
 from schedd.errors import ScheddError
 
 app = typer.Typer(
@@ -39,19 +31,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(init.init)
-app.command()(doctor.doctor)
+app.command()(init_command.init)
+app.command()(doctor_command.doctor)
 app.command()(plan.plan)
 app.command()(serve.serve)
-app.command()(submit.submit)
-app.command()(top.top)
-app.command()(trace.trace)
-app.command()(reload.reload)
-app.command()(schema.schema)
+app.command()(submit_command.submit)
+app.command()(top_command.top)
+app.command()(trace_command.trace)
+app.command()(reload_command.reload)
+app.command()(schema_command.schema)
 app.command()(demo.demo)
 app.command()(verify.verify)
 app.command()(soak.soak)
-app.command()(device.device)
+app.command()(device_command.device)
 app.command("exec")(execute)
 app.add_typer(partition.app, name="partition")
 app.add_typer(bench.bench, name="bench")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schedd.cli.common import AsJson
-from schedd.cli.output import say_json
+from schedd.cli.common.options import AsJson
+from schedd.cli.common.output import say_json
 from schedd.errors import ScheddError, suggest
 
 if TYPE_CHECKING:
-    from schedd.bench.session import Session
+    from schedd.trials.bench.session import Session
 
 bench = typer.Typer(rich_markup_mode=None)
 
@@ -59,8 +59,8 @@ def interference(
         if any(context.params[p.name] != p.default for p in context.command.params if p.name):
             raise ScheddError(f"write the options after {context.invoked_subcommand}")
         return
-    from schedd.bench import interference
-    from schedd.bench.setups import BACKGROUNDS, choose
+    from schedd.trials.bench import interference
+    from schedd.trials.bench.setups import BACKGROUNDS, choose
 
     chosen = choose(setups.split(","), jobs, other_jobs)
     plan = interference.Plan(
@@ -83,8 +83,8 @@ def disb(
     as_json: AsJson = False,
 ) -> None:
     """Play DISB's workloads, against the same arrivals with no background."""
-    from schedd.bench import disb, disb_workloads
-    from schedd.bench.setups import DOORS
+    from schedd.trials.bench import disb, disb_workloads
+    from schedd.trials.bench.setups import DOORS
 
     names = _among(workloads.split(","), disb_workloads.BACKGROUNDS)
     _among([door], DOORS)
@@ -104,7 +104,7 @@ def overhead(
     as_json: AsJson = False,
 ) -> None:
     """Measure schedd's own time, throughput and footprint, and what its options gain."""
-    from schedd.bench import overhead
+    from schedd.trials.bench import overhead
 
     names = _among(parts.split(","), overhead.PARTS)
     with _reported(device, broker, out, as_json) as session:
@@ -123,7 +123,7 @@ def report(
 
 def _show(files: list[Path], out: Path, as_json: bool) -> bool:
     """Whether anything failed."""
-    from schedd.bench import records, report
+    from schedd.trials.bench import records, report
 
     document = report.report(records.read(files), out, to_stderr=as_json)
     if as_json:
@@ -147,7 +147,7 @@ def _reported(
     device: str, broker: str | None, out: Path | None, as_json: bool
 ) -> Iterator["Session"]:
     """Whatever was measured is reported, even after Ctrl-C or SIGTERM. A failure exits 1."""
-    from schedd.bench.session import open_session
+    from schedd.trials.bench.session import open_session
 
     out = out or _default_out()
     raw = Path(f"{out}.jsonl")

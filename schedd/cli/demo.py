@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common import AsJson
-from schedd.cli.output import console, say_json
+from schedd.cli.common.options import AsJson
+from schedd.cli.common.output import console, say_json
 
 
 def demo(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common import ConfigPath, using_config
-from schedd.cli.output import note
+from schedd.cli.common.options import ConfigPath, using_config
+from schedd.cli.common.output import note
 from schedd.errors import ScheddError, suggest
 
 
@@ -15,8 +15,8 @@ def execute(
     name: Annotated[str, typer.Option("--partition", metavar="NAME", help="Where to run it.")],
 ) -> None:
     """Start a program on a partition."""
-    from schedd.partitions.claim import find_partitions
-    from schedd.partitions.layout import WHOLE, cuda_environment
+    from schedd.devices.partitions.acquire import find_partitions
+    from schedd.devices.partitions.layout import WHOLE, cuda_environment
 
     with using_config(config_path) as config:
         if name not in (names := config.partitions.keys() or {WHOLE}):

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from schedd.cli import output
-from schedd.cli.common import AsJson, ConfigPath, Record
+from schedd.cli.common import output
+from schedd.cli.common.options import AsJson, ConfigPath, Record
 from schedd.system.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from schedd.config import Config
-    from schedd.partitions.mig.gpu import Gpu
-    from schedd.partitions.mig.layout import Partitions
-    from schedd.partitions.mig.state import GpuState
+    from schedd.devices.mig.gpu import Gpu
+    from schedd.devices.mig.layout import Partitions
+    from schedd.devices.mig.state import GpuState
 
 app = typer.Typer(
     help="Show or change the GPU's MIG layout.",
@@ -32,8 +32,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the steps and cha
 @app.command()
 def show(config_file: GpuConfigFile = None, record: Record = None, as_json: AsJson = False) -> None:
     """Print the MIG mode, the instances and the profiles."""
-    from schedd.partitions.mig import report
-    from schedd.partitions.mig.gpu import Gpu
+    from schedd.devices.mig import report
+    from schedd.devices.mig.gpu import Gpu
 
     state = report.state_json(_read(Gpu.of(_config(config_file)), record))
     output.report(as_json, state, report.state_text(state))
@@ -44,7 +44,7 @@ def apply(
     config_file: ConfigPath, dry_run: DryRun = False, record: Record = None, as_json: AsJson = False
 ) -> None:
     """Make the GPU match the config. Instances that match are left alone."""
-    from schedd.partitions.mig.layout import wanted_partitions
+    from schedd.devices.mig.layout import wanted_partitions
 
     config = _config(config_file)
     _change(config, wanted_partitions(config), dry_run, record, as_json)
@@ -68,9 +68,9 @@ def _change(
     record: str | None,
     as_json: bool,
 ) -> None:
-    from schedd.partitions.mig import planner, report
-    from schedd.partitions.mig.gpu import Gpu
-    from schedd.partitions.mig.loan import apply_with_daemon
+    from schedd.devices.mig import planner, report
+    from schedd.devices.mig.gpu import Gpu
+    from schedd.devices.mig.remote_apply import apply_with_daemon
 
     gpu, dry_run = Gpu.of(config), dry_run or record is not None
     if dry_run:
@@ -94,6 +94,6 @@ def _config(path: Path | None) -> "Config":
 
 def _read(gpu: "Gpu", record: str | None) -> "GpuState":
     from schedd.devices import load_record
-    from schedd.partitions.mig.state import freshly_booted
+    from schedd.devices.mig.state import freshly_booted
 
     return gpu.read() if record is None else freshly_booted(load_record(record))

@@ -1,7 +1,7 @@
 import typer
 
-from schedd.cli.common import AsJson, ConfigPath, Record, using_config
-from schedd.cli.output import note, report
+from schedd.cli.common.options import AsJson, ConfigPath, Record, using_config
+from schedd.cli.common.output import note, report
 from schedd.system.logs import log_to_stderr
 
 
@@ -10,10 +10,10 @@ def plan(config_path: ConfigPath, record: Record = None, as_json: AsJson = False
 
     If not, it says what to change, and exits 1.
     """
+    from schedd.cli.inspection.faults import find_faults
+    from schedd.daemon.control import plan as planning
+    from schedd.daemon.control import render
     from schedd.devices import load_record
-    from schedd.planning import plan as planning
-    from schedd.planning import sheet
-    from schedd.tools.inspection.faults import find_faults
 
     log_to_stderr()
     device = load_record(record) if record else None
@@ -23,5 +23,5 @@ def plan(config_path: ConfigPath, record: Record = None, as_json: AsJson = False
         else:
             note("Loading and timing the models")
         admission = planning.plan(config, device, find_faults)
-    report(as_json, sheet.as_json(admission), "\n".join(sheet.as_text(admission)))
+    report(as_json, render.as_json(admission), "\n".join(render.as_text(admission)))
     raise typer.Exit(1 if admission.blocked else 0)

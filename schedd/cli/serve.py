@@ -2,7 +2,7 @@ import logging
 
 import typer
 
-from schedd.cli.common import ConfigPath, using_config
+from schedd.cli.common.options import ConfigPath, using_config
 from schedd.errors import ScheddError
 from schedd.system.logs import goes_to_journal, log_to_stderr
 
@@ -10,7 +10,7 @@ from schedd.system.logs import goes_to_journal, log_to_stderr
 def serve(config_path: ConfigPath) -> None:
     """Run the daemon. SIGHUP reloads the config. SIGTERM answers open jobs, then stops it."""
     from schedd.config import load_config
-    from schedd.daemon import serve as daemon
+    from schedd.daemon import main as daemon
 
     log_to_stderr()
     try:

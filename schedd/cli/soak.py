@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from schedd.cli import output
-from schedd.cli.common import AsJson
+from schedd.cli.common import output
+from schedd.cli.common.options import AsJson
 from schedd.errors import ScheddError
 
 if TYPE_CHECKING:
-    from schedd.soak.verdict import Report
+    from schedd.trials.soak.report import Report
 
 
 def soak(
@@ -28,7 +28,7 @@ def soak(
 ) -> None:
     """Check a throwaway daemon's every answer through kills, timeouts, reloads and new weights."""
     try:
-        from schedd.soak import run
+        from schedd.trials.soak import run
     except ModuleNotFoundError as error:
         raise ScheddError(f"{error}: install schedd with its [onnx] extra") from None
     from schedd.trials.broker import trial_broker

@@ -18,7 +18,7 @@ from schedd.client.results import JobError, Result, Unavailable
 from schedd.client.session import Session
 from schedd.client.shared import SharedTensors
 from schedd.client.streams import Stream
-from schedd.client.ways import BrokerWay, SocketWay, Way
+from schedd.client.transports import BrokerWay, SocketWay, Way
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status

@@ -16,8 +16,8 @@ import uvloop
 
 from schedd.client.asynchronous import Client
 from schedd.client.calls import Call, Encoding, Wish
+from schedd.client.connections import Lines
 from schedd.client.forks import after_fork
-from schedd.client.lines import Lines
 from schedd.client.results import Result
 from schedd.client.session import Reply
 from schedd.protocol.hold_encoding import Grant

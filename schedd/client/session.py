@@ -10,7 +10,7 @@ import msgspec
 
 from schedd.client.calls import Call
 from schedd.client.results import JobRefused, Unavailable
-from schedd.client.ways import Way
+from schedd.client.transports import Way
 from schedd.errors import Undeliverable
 from schedd.protocol import json_encoding, pools, topics
 from schedd.protocol.messages import Bytes, Reason

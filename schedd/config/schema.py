@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from schedd.config.doors import BrokerConfig, SocketConfig, check_pool
+from schedd.config.endpoints import BrokerConfig, SocketConfig, check_pool
 from schedd.config.fields import Amount, Count, File, Index, Name, Section
 from schedd.config.workload import WorkloadConfig
 from schedd.errors import ScheddError, suggest

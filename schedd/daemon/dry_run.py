@@ -13,22 +13,22 @@ from collections import deque
 
 import numpy as np
 
-from schedd.budgets.bandwidth import Figure
-from schedd.budgets.supply import Capacity, Pool, Supply
+from schedd.admission.bandwidth import Figure
+from schedd.admission.supply import Capacity, Pool, Supply
 from schedd.config import Config
-from schedd.daemon.intake import Intake
-from schedd.daemon.metrics import Metrics
-from schedd.daemon.socket_front import Guest
-from schedd.partitions.layout import WHOLE, Partition
+from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.unix import Guest
+from schedd.daemon.telemetry.metrics import Metrics
+from schedd.devices.partitions.layout import WHOLE, Partition
 from schedd.protocol import segments, shm_encoding, topics
 from schedd.protocol.messages import Options, boot_id
 from schedd.protocol.shm_encoding import Handle, Position
-from schedd.scheduling.clock import LoopClock
-from schedd.scheduling.dispatcher import Dispatcher
-from schedd.scheduling.executor import Executor
-from schedd.scheduling.job import Job
-from schedd.scheduling.terms import Terms
-from schedd.scheduling.workload import Workload
+from schedd.scheduler.clock import LoopClock
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.executor import Executor
+from schedd.scheduler.job import Job
+from schedd.scheduler.terms import Terms
+from schedd.scheduler.workload import Workload
 from schedd.tensors import Signature, TensorSpec
 from schedd.transport import frames
 

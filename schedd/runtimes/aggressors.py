@@ -85,7 +85,7 @@ def _gpu_memory(stream: int) -> Aggressor:
 
 
 def _gpu_compute(stream: int) -> Aggressor:
-    from schedd.kernels.nvrtc import compile_cubin
+    from schedd.runtimes.kernels.nvrtc import compile_cubin
     from schedd.system.cuda_driver import attribute, call, capability, cu
 
     arch = "sm_{}{}".format(*capability())

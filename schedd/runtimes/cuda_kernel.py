@@ -9,10 +9,10 @@ import numpy as np
 from schedd.config.kernel import KernelConfig
 from schedd.devices.files import naming
 from schedd.errors import ScheddError
-from schedd.kernels.arguments import match_arguments
-from schedd.kernels.build import build
-from schedd.kernels.cubin import Cubin, Entry
 from schedd.runtimes.base import Footprint, Model, Source, Target
+from schedd.runtimes.kernels.arguments import match_arguments
+from schedd.runtimes.kernels.build import build
+from schedd.runtimes.kernels.cubin import Cubin, Entry
 from schedd.system.cuda_driver import call, capability, cu
 from schedd.tensors import Specs
 

@@ -88,7 +88,7 @@ def trial_daemon(settings: Mapping[str, Any]) -> Iterator[TrialDaemon]:
             command = [
                 sys.executable,
                 "-m",
-                "schedd.cli.tied",
+                "schedd.cli.child_entry",
                 str(os.getpid()),
                 "serve",
                 str(path),

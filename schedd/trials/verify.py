@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from schedd.config import Config
+from schedd.devices.partitions.layout import partition_names
 from schedd.errors import ScheddError
-from schedd.partitions.layout import partition_names
 from schedd.protocol.status import Status
 from schedd.tensors import sample
 from schedd.trials.daemon import trial_daemon

@@ -15,7 +15,7 @@ import psutil
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import begin_as_child
 from schedd.worker.cpu import CpuRunner
-from schedd.worker.lane import Lane
+from schedd.worker.instance import Lane
 from schedd.worker.messages import Load, Setup
 from schedd.worker.runner import Runner
 from schedd.worker.slot import Signals

@@ -2,18 +2,18 @@
 
 from msgspec.structs import replace
 
-from schedd.budgets.traffic import off_chip_bytes
+from schedd.admission.traffic import off_chip_bytes
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Model
 from schedd.tensors import Signature
-from schedd.worker.feeder import Feeder
 from schedd.worker.measure import footprint_of, profile_of, worst_of
 from schedd.worker.messages import Done, Load, Ready, Run, Stage
 from schedd.worker.proof import prove
-from schedd.worker.recurrence import Recurrence, check_state
 from schedd.worker.runner import Runner
 from schedd.worker.shapes import check_rows_are_apart, every_shape
 from schedd.worker.slot import Layout, Slot
+from schedd.worker.stager import Feeder
+from schedd.worker.state_store import Recurrence, check_state
 from schedd.worker.variant import Variant
 
 _AS_READY = Done()

@@ -4,8 +4,8 @@ import hashlib
 import logging
 from collections.abc import Callable
 
-from schedd.budgets.profile import Profile, Times
-from schedd.budgets.traffic import off_chip_bytes
+from schedd.admission.profile import Profile, Times
+from schedd.admission.traffic import off_chip_bytes
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Footprint
 from schedd.worker.runner import Prepared, Runner

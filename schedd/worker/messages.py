@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import msgspec
 
-from schedd.budgets.profile import Profile
-from schedd.partitions.shares import Want
+from schedd.admission.profile import Profile
+from schedd.devices.partitions.shares import Want
 from schedd.protocol.messages import Place
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Source

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from schedd.budgets.residency import Kernel
+from schedd.admission.residency import Kernel
 from schedd.protocol.messages import Place
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Target

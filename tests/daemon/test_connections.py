@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from schedd.client import BlockingClient, JobRefused
-from schedd.daemon.socket_front import MAX_CONNECTIONS, RESERVED_CONNECTIONS
-from schedd.soak.models import SHAPE, write_model
+from schedd.daemon.frontend.unix import MAX_CONNECTIONS, RESERVED_CONNECTIONS
 from schedd.system.descriptors import lift_descriptor_limit
+from schedd.trials.soak.models import SHAPE, write_model
 from tests.support import (
     Wire,
     connect,

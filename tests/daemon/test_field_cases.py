@@ -12,11 +12,11 @@ import pytest
 
 from schedd.client import Client, JobFailed, JobRefused
 from schedd.config import BrokerConfig
-from schedd.daemon.recent import MAX_REMEMBERED, RecentJobs
+from schedd.daemon.frontend.dedup import MAX_REMEMBERED, RecentJobs
 from schedd.protocol.topics import JobId
 from schedd.transport.mqtt import Link
 from tests.daemon.test_recurrent import observations, recurrent
-from tests.daemon.test_supervision import factor_of, scaling
+from tests.daemon.workers.test_supervision import factor_of, scaling
 from tests.support import ROOT, Mosquitto, alive, connect, critical, eventually, serving, until
 
 

@@ -11,11 +11,11 @@ import psutil
 import pytest
 import tomli_w
 
-from schedd.fleet.draining import drain
+from schedd.daemon.workers.draining import drain
 from schedd.system import watchdog
 from schedd.trials.daemon import free_port
 from tests.daemon.test_connections import JOB
-from tests.daemon.test_supervision import scaling
+from tests.daemon.workers.test_supervision import scaling
 from tests.support import (
     Wire,
     eventually,

@@ -11,7 +11,7 @@ import tomli_w
 from schedd.client import JobFailed
 from schedd.trials.daemon import free_port
 from tests.daemon.test_lifecycle import MOODY, assert_serves, order
-from tests.daemon.test_supervision import replaced
+from tests.daemon.workers.test_supervision import replaced
 from tests.support import alive, connect, schedd, serving, settings_for, until
 
 PARENT = {**MOODY, "model": "python:tests.unruly_models:parent"}

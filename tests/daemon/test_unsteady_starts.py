@@ -8,16 +8,16 @@ import pwd
 import numpy as np
 import pytest
 
-from schedd.budgets.profile import Profile, Times
+from schedd.admission.profile import Profile, Times
 from schedd.client import JobRefused
 from schedd.config import Config
-from schedd.planning.profiler import _trial_inputs
-from schedd.planning.store import ProfileStore
+from schedd.daemon.control.profile_cache import ProfileStore
+from schedd.daemon.control.profiler import _trial_inputs
 from schedd.protocol import segments
 from schedd.tensors import TensorSpec
-from tests.daemon.test_admission import write_config
-from tests.daemon.test_reload import pids
-from tests.daemon.test_supervision import factor_of, scaling, workers_of
+from tests.daemon.control.test_admission import write_config
+from tests.daemon.control.test_reload import pids
+from tests.daemon.workers.test_supervision import factor_of, scaling, workers_of
 from tests.support import connect, critical, schedd, serving, until
 
 ONE = {"dtype": "float32", "shape": [1]}

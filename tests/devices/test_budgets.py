@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from schedd.budgets.bandwidth import budget_bandwidth, theoretical_gbps
-from schedd.budgets.residency import Kernel, blocks_per_sm, occupancy, resident_threads
+from schedd.admission.bandwidth import budget_bandwidth, theoretical_gbps
+from schedd.admission.residency import Kernel, blocks_per_sm, occupancy, resident_threads
 from schedd.devices import bundled_names, load_record
 from schedd.devices.architectures import table_values
 

@@ -5,10 +5,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from schedd.cli.device import device
+from schedd.cli.device.command import device
 from schedd.devices import bundled_names, load_record, probe
+from schedd.devices.partitions.lock import gpu_lock
 from schedd.errors import ScheddError
-from schedd.partitions.lock import gpu_lock
 
 app = typer.Typer()
 app.command()(device)

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from schedd.budgets.bandwidth import budget_bandwidth
+from schedd.admission.bandwidth import budget_bandwidth
 from schedd.devices import load_record
 from schedd.errors import ScheddError
 

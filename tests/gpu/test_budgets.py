@@ -27,7 +27,7 @@ def real_model(name):
 def test_residency_equals_cudas_calculator_for_every_kernel(name):
     import torch
 
-    from schedd.budgets.residency import blocks_per_sm
+    from schedd.admission.residency import blocks_per_sm
     from schedd.devices.probe import probe_gpu
     from schedd.system.cuda_driver import call, cu
     from schedd.worker.cuda.context import open_context

@@ -3,9 +3,9 @@
 import pytest
 
 from tests import stateful_models
-from tests.daemon.test_inner_state import assert_apart, workload
 from tests.stateful_models import STATEFUL, STATELESS
 from tests.support import assert_same, connect, random, serving
+from tests.worker.test_inner_state import assert_apart, workload
 
 pytestmark = pytest.mark.gpu
 

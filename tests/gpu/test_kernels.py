@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from schedd.config.kernel import KernelConfig
-from schedd.kernels.build import build
-from schedd.kernels.nvrtc import compile_cubin
+from schedd.runtimes.kernels.build import build
+from schedd.runtimes.kernels.nvrtc import compile_cubin
 from schedd.system.cuda_driver import call, cu
-from tests.kernels.samples import SCALE, SCALE_ARGS, floats, ptx, table
+from tests.runtimes.kernels.samples import SCALE, SCALE_ARGS, floats, ptx, table
 from tests.support import assert_same, connect, random, serving
 
 pytestmark = pytest.mark.gpu

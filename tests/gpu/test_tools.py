@@ -4,7 +4,7 @@ import os
 import pytest
 
 from schedd.trials.daemon import free_port
-from tests.kernels.samples import SCALE
+from tests.runtimes.kernels.samples import SCALE
 from tests.support import schedd
 
 pytestmark = pytest.mark.gpu

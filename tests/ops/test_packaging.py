@@ -21,7 +21,7 @@ import sys
 site, absent, *arguments = sys.argv[1:]
 sys.path.insert(0, site)
 sys.modules.update(dict.fromkeys(absent.split()))
-import schedd.client, schedd.daemon.serve, schedd.cli
+import schedd.client, schedd.daemon.main, schedd.cli
 assert schedd.__file__.startswith(site)
 sys.argv[1:] = arguments
 schedd.cli.main()

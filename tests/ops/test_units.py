@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from schedd.partitions.mig.systemd import KEEPER_SETTINGS
+from schedd.devices.mig.systemd import KEEPER_SETTINGS
 from tests.support import ROOT, schedd
 
 UNITS = sorted((ROOT / "systemd").glob("*.service"))

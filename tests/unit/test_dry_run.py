@@ -7,9 +7,9 @@ import functools
 import pytest
 
 from schedd.daemon.dry_run import DryRun
-from schedd.scheduling.clock import LoopClock
+from schedd.scheduler.clock import LoopClock
 from tests.planning import admitted, job
-from tests.simulation import MS, World
+from tests.scheduler.simulation import MS, World
 
 
 async def test_a_dry_run_goes_the_whole_way_and_leaves_nothing_open():

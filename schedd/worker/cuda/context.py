@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from schedd.devices.partitions.shares import Want, share_sms
 from schedd.errors import ScheddError
-from schedd.partitions.shares import Want, share_sms
 from schedd.system.cuda_driver import CudaError, attribute, call, cu, device_name, smallest_sm_split
 
 _NEEDS_DRIVER = 13000

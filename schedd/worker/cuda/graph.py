@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
-from schedd.budgets.residency import Kernel
+from schedd.admission.residency import Kernel
 from schedd.errors import ScheddError
 from schedd.system.cuda_driver import call, cu
 from schedd.worker.cuda.context import Context

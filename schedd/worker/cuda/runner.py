@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from schedd.budgets.profile import CONTEXT_BYTES
+from schedd.admission.profile import CONTEXT_BYTES
+from schedd.devices.partitions.shares import Want
 from schedd.devices.readings import process_gpu_bytes
 from schedd.errors import ScheddError
-from schedd.partitions.shares import Want
 from schedd.protocol.messages import Place
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Target

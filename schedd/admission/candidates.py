@@ -1,0 +1,50 @@
+"""Turns the profiles that are at hand into each workload's demand on each partition."""
+
+from collections.abc import Mapping, Sequence
+
+from schedd.admission.decision import Admission, admit
+from schedd.admission.demand import Demand, declared_profile
+from schedd.admission.profile import Ground, Profile
+from schedd.admission.supply import Supply
+from schedd.config import Config
+
+CPU = "CPU"
+_NO_PROFILE = (
+    "nothing is known of its cost: run `schedd plan` once on a device like this one, or declare "
+    "it, as in profile = { run_ms = 4 }"
+)
+_STREAMS = "it streams for as long as it likes, so no deadline can be promised: remove its class"
+
+
+def admit_from(
+    config: Config,
+    supply: Supply,
+    preferred: Mapping[str, str],
+    known: Mapping[str, Sequence[Profile]],
+    unfit: Mapping[str, str],
+) -> Admission:
+    """`known` holds profiles from anywhere. Of equally near ones, the first counts."""
+    options, unfit = {}, dict(unfit)
+    for name, workload in config.workloads.items():
+        demands = []
+        for partition in sorted(supply.capacities, key=lambda p: p != preferred.get(name)):
+            nearest = _nearest(known.get(name, ()), supply.ground(partition))
+            if profile := declared_profile(workload, supply.capacities[partition], nearest):
+                demands.append(Demand(name, workload, supply, partition, profile))
+        if workload.critical and any(demand.profile.streams for demand in demands):
+            unfit.setdefault(name, _STREAMS)
+        elif not demands:
+            unfit.setdefault(name, _NO_PROFILE)
+        elif name not in unfit:
+            options[name] = demands
+    return admit(config, supply, options, unfit)
+
+
+def _nearest(profiles: Sequence[Profile], ground: Ground) -> Profile | None:
+    """A time on a CPU says nothing of a GPU, nor the other way round."""
+    distances = [
+        ((p.ground.device != ground.device, abs(p.ground.units - ground.units)), index)
+        for index, p in enumerate(profiles)
+        if p.ground and (p.ground.device == CPU) == (ground.device == CPU)
+    ]
+    return profiles[min(distances)[1]].moved_to(ground) if distances else None

@@ -1,0 +1,126 @@
+"""Decides which workloads run and where, and tells a refused one what would pass."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from schedd.admission.demand import Demand
+from schedd.admission.schedulability import Ledger
+from schedd.admission.supply import Supply
+from schedd.config import Config
+from schedd.devices.partitions.layout import fixed_partition
+
+_SEARCH_RANGE = 1e4
+_SEARCH_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    ways_out: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        passes = f". It would pass with {', or '.join(self.ways_out)}" if self.ways_out else ""
+        return self.reason + passes
+
+
+@dataclass(frozen=True)
+class Admission:
+    config: Config
+    supply: Supply
+    admitted: Mapping[str, Demand]
+    refused: Mapping[str, Refusal]
+
+    @property
+    def ledger(self) -> Ledger:
+        demands = list(self.admitted.values())
+        return Ledger(self.config, self.supply, demands, self.config.admission.headroom)
+
+    @property
+    def placement(self) -> dict[str, str]:
+        return {name: demand.partition for name, demand in self.admitted.items()}
+
+    @property
+    def blocked(self) -> str | None:
+        """The refusals of workloads that lack `required = false`."""
+        problems = (
+            f"workloads.{name}: refused. {refusal}"
+            for name, refusal in self.refused.items()
+            if self.config.workloads[name].required
+        )
+        return "\n".join(problems) or None
+
+
+def admit(
+    config: Config,
+    supply: Supply,
+    options: Mapping[str, Sequence[Demand]],
+    unfit: Mapping[str, str],
+) -> Admission:
+    """`options` gives each workload's demand on each partition, the preferred one first. `unfit`
+    gives the reason for each of the others.
+
+    Workloads are taken one at a time, and one is refused if it would break any taken before it.
+    """
+    admitted: dict[str, Demand] = {}
+    refused = {name: Refusal(reason) for name, reason in unfit.items()}
+    partitions = supply.partitions
+
+    def problem(demand: Demand) -> str | None:
+        demands = [*admitted.values(), demand]
+        return next(Ledger(config, supply, demands, config.admission.headroom).problems(), None)
+
+    def order(name: str) -> tuple[object, ...]:
+        workload = config.workloads[name]
+        movable = fixed_partition(name, config, partitions) is None
+        rank = config.policy_of(options[name][0].partition).rank(workload.traits(name))
+        return not workload.required, not workload.critical, movable, rank
+
+    for name in sorted(options, key=order):
+        fixed = fixed_partition(name, config, partitions)
+        allowed = [demand for demand in options[name] if fixed in (None, demand.partition)]
+        if chosen := next((demand for demand in allowed if not problem(demand)), None):
+            admitted[name] = chosen
+        else:
+            ways = _ways_out(allowed[0], options[name], lambda demand: not problem(demand))
+            refused[name] = Refusal(problem(allowed[0]) or "", ways)
+    in_order = {name: admitted[name] for name in config.workloads if name in admitted}
+    return Admission(config, supply, in_order, refused)
+
+
+def _ways_out(
+    demand: Demand, elsewhere: Sequence[Demand], fits: Callable[[Demand], bool]
+) -> list[str]:
+    config = demand.config
+    ways = [f'partition = "{d.partition}"' for d in elsewhere if not config.graphics and fits(d)]
+
+    def passes_with(key: str, value: float) -> bool:
+        return fits(demand.with_config(**{key: value}))
+
+    for key, factor in (("rate_hz", 1 / _SEARCH_RANGE), ("deadline_ms", _SEARCH_RANGE)):
+        given = getattr(config, key) if config.critical else None
+        if given and (value := _nearest(given, given * factor, partial(passes_with, key))):
+            ways.append(f"{key} = {value:g}")
+    if fewer := next((n for n in range(config.sources - 1, 0, -1) if passes_with("sources", n)), 0):
+        ways.append(f"sources = {fewer}")
+    if not ways and config.critical and (rate_hz := config.rate_hz) and config.deadline_ms:
+        periods = config.deadline_ms * rate_hz
+
+        def slower(rate_hz: float) -> dict[str, float]:
+            return {"rate_hz": rate_hz, "deadline_ms": float(f"{periods / rate_hz:.3g}")}
+
+        lowest = rate_hz / _SEARCH_RANGE
+        if rate := _nearest(rate_hz, lowest, lambda hz: fits(demand.with_config(**slower(hz)))):
+            ways.append(" and ".join(f"{key} = {value:g}" for key, value in slower(rate).items()))
+    return ways or ["a smaller model, a shorter kernel or fewer other workloads"]
+
+
+def _nearest(failing: float, passing: float, passes: Callable[[float], bool]) -> float | None:
+    """The value nearest to `failing` that passes, to three digits."""
+    if not passes(passing):
+        return None
+    for _ in range(_SEARCH_STEPS):
+        middle = float(f"{math.sqrt(failing * passing):.3g}")
+        failing, passing = (failing, middle) if passes(middle) else (middle, passing)
+    return passing

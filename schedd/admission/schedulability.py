@@ -1,0 +1,168 @@
+"""Adds up a set of placed workloads against the four budgets."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from schedd.admission.demand import Demand
+from schedd.admission.profile import MIB
+from schedd.admission.response_time import Response, Task, response_time
+from schedd.admission.supply import Supply
+from schedd.config import Config
+from schedd.devices.partitions.layout import is_fenced
+
+SWITCH_MS = 0.1  # for the device to turn from another process to this one
+MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
+
+
+class Use(NamedTuple):
+    budget: str
+    used: float
+    limit: float
+    unit: str
+    origin: str  # of the limit
+    terms: Sequence[tuple[str, float]]
+
+    @property
+    def arithmetic(self) -> str:
+        parts = " + ".join(f"{_number(amount)} {name}" for name, amount in self.terms)
+        total = f"{_number(self.used)} of {_number(self.limit)} {self.unit}"
+        return f"{parts} = {total}" if parts else total
+
+
+class Ledger:
+    def __init__(
+        self, config: Config, supply: Supply, demands: Sequence[Demand], headroom: float
+    ) -> None:
+        self._config = config
+        self._supply = supply
+        self.demands = demands
+        self._headroom = headroom
+
+    def problems(self) -> Iterator[str]:
+        """Each with its arithmetic. None means that the set fits."""
+        for partition in self._supply.capacities:
+            for use in self.uses(partition):
+                if use.used > use.limit:
+                    yield f"{use.budget} on {partition}: {use.arithmetic}"
+        for demand in self.demands:
+            if late := lateness(demand, self.response(demand)):
+                yield late
+
+    def uses(self, partition: str) -> list[Use]:
+        capacity = self._supply.capacities[partition]
+        pool, keep = capacity.pool, 1 - self._headroom
+        here = self.rivals(partition)
+        pooled = [demand for demand in self.demands if demand.capacity.pool == pool]
+
+        def thread_time(demand: Demand) -> float:
+            return demand.residency[1] * demand.jobs_per_s * self._run_ms(demand) / 1e3
+
+        uses = [_use("time", here, lambda d: 100 * self._task(d).load, 100, "%", "attribute")]
+        if capacity.threads:
+            limit = capacity.threads * keep
+            uses.append(_use("residency", here, thread_time, limit, "threads", "attribute"))
+        if pool.bandwidth_gbps:
+            limit, origin = pool.bandwidth_gbps.value * keep, pool.bandwidth_gbps.origin
+            uses.append(_use("bandwidth", pooled, lambda d: d.reserved_gbps, limit, "GB/s", origin))
+        terms = [(d.name, d.profile.memory_bytes / MIB) for d in pooled if d.profile.memory_bytes]
+        if contexts := sum({d.process: d.profile.context_bytes for d in pooled}.values()):
+            terms.append(("contexts", contexts / MIB))
+        limit, origin = pool.memory_bytes.value * keep / MIB, pool.memory_bytes.origin
+        return [*uses, Use("memory", sum(mib for _, mib in terms), limit, "MiB", origin, terms)]
+
+    def response(self, demand: Demand) -> Response | None:
+        """The worst latency of a critical workload, if its policy lets one be promised."""
+        if not demand.config.critical or not self._config.policy_of(demand.partition).keeps_ranks:
+            return None
+        task = self._task(demand)
+        others = [
+            _interrupting(self._task(rival, demand.partition), task)
+            for rival in self.rivals(demand.partition)
+            if rival.name != demand.name
+        ]
+        response = response_time(task, others)
+        terms = [*response.terms, (f"{self.overhead_ms:.3g} overhead", self.overhead_ms)]
+        return Response(response.total_ms + self.overhead_ms, terms)
+
+    @property
+    def overhead_ms(self) -> float:
+        """For the way from a client to the queue, and back."""
+        sources = sum(demand.config.sources for demand in self.demands if demand.config.critical)
+        return self._config.admission.overhead_ms + MESSAGE_MS * (sources - 1)
+
+    def spare_gbps(self, partition: str) -> float | None:
+        """What is left of the pool for background work. None if there is nothing to protect."""
+        pool = self._supply.capacities[partition].pool
+        protected = any(d.config.critical and d.capacity.pool == pool for d in self.demands)
+        use = next((use for use in self.uses(partition) if use.budget == "bandwidth"), None)
+        return use.limit - use.used if use and protected else None
+
+    def rivals(self, partition: str) -> list[Demand]:
+        """All that competes for its time."""
+        return [
+            demand
+            for demand in self.demands
+            if demand.partition == partition
+            or not is_fenced(demand.config, demand.capacity.partition)
+        ]
+
+    def _run_ms(self, demand: Demand, *, idle: bool = False) -> float:
+        neighbours = self._supply.neighbours(demand.partition)
+        contended = any(other.partition in neighbours for other in self.demands)
+        return demand.times(contended=contended, idle=idle).high_ms
+
+    def _task(self, demand: Demand, partition: str | None = None) -> Task:
+        config, cost_ms = demand.config, self._run_ms(demand)
+        if config.kind == "model":  # a hold is cut off on time, and needs no margin
+            shared = any(d.process != demand.process for d in self.rivals(demand.partition))
+            cost_ms = cost_ms * (1 + self._headroom) + SWITCH_MS * shared
+        rank = self._config.policy_of(partition or demand.partition).rank(
+            config.traits(demand.name)
+        )
+        process = demand.process if self._supply.gpu else None
+        task = Task(demand.name, rank, cost_ms, demand.profile.blocking_ms, process)
+        if not config.critical:
+            return task
+        return task._replace(
+            cold_ms=self._run_ms(demand, idle=True) - self._run_ms(demand),
+            period_ms=config.period_ms,
+            lead_ms=config.lead_ms,
+            sources=config.sources,
+        )
+
+
+def _interrupting(other: Task, task: Task) -> Task:
+    """After each job that it paused for, the device has to turn back to the task's process."""
+    turns_back = other.rank < task.rank and other.gpu_process != task.gpu_process
+    return other._replace(cost_ms=other.cost_ms + SWITCH_MS) if turns_back else other
+
+
+def lateness(demand: Demand, response: Response | None) -> str | None:
+    deadline_ms = demand.config.deadline_ms
+    if response and deadline_ms and response.total_ms > deadline_ms:
+        return f"time: {demand.name} is due in {deadline_ms:g} ms, but {explain(response)}"
+    return None
+
+
+def explain(response: Response) -> str:
+    if math.isinf(response.total_ms):
+        return "work that is at least as urgent fills the partition"
+    terms = " ".join(f"{'+' if ms >= 0 else '-'} {text}" for text, ms in response.terms)
+    return f"{terms.removeprefix('+ ')} = {_number(response.total_ms)} ms"
+
+
+def _use(
+    budget: str,
+    demands: Sequence[Demand],
+    amount: Callable[[Demand], float],
+    limit: float,
+    unit: str,
+    origin: str,
+) -> Use:
+    terms = [(demand.name, value) for demand in demands if (value := amount(demand))]
+    return Use(budget, sum(value for _, value in terms), limit, unit, origin, terms)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"

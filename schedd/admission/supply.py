@@ -1,0 +1,47 @@
+"""What a device and its partitions have to give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from schedd.admission.bandwidth import Figure
+from schedd.admission.profile import Ground
+from schedd.devices import DeviceRecord
+from schedd.devices.partitions.layout import Partition
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Memory and its bandwidth: one for the device, or one for each datacenter MIG instance."""
+
+    name: str
+    bandwidth_gbps: Figure | None
+    memory_bytes: Figure
+
+
+@dataclass(frozen=True)
+class Capacity:
+    partition: Partition
+    units: int  # SMs as CUDA counts them, or cores
+    threads: int  # 0 on the CPU, where residency means nothing
+    pool: Pool
+
+
+@dataclass(frozen=True)
+class Supply:
+    device_name: str
+    gpu: DeviceRecord | None
+    capacities: Mapping[str, Capacity]
+
+    @property
+    def partitions(self) -> dict[str, Partition]:
+        return {name: capacity.partition for name, capacity in self.capacities.items()}
+
+    def ground(self, partition: str) -> Ground:
+        capacity = self.capacities[partition]
+        bandwidth = capacity.pool.bandwidth_gbps
+        return Ground(self.device_name, capacity.units, bandwidth.value if bandwidth else None)
+
+    def neighbours(self, partition: str) -> list[str]:
+        """The other partitions that draw on the same memory."""
+        pool = self.capacities[partition].pool
+        return [n for n, c in self.capacities.items() if n != partition and c.pool == pool]

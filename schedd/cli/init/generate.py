@@ -1,0 +1,129 @@
+"""Puts a first config together, checks it, and saves it."""
+
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from schedd.cli.common import files
+from schedd.cli.common.discovery import locate, status_of
+from schedd.cli.doctor.frameworks import check_frameworks
+from schedd.cli.doctor.gpu import check_driver
+from schedd.cli.init.images import PIXELS
+from schedd.cli.init.machine import Doors, Note, choose_device, choose_doors
+from schedd.cli.init.options import Wish
+from schedd.cli.init.toml_writer import Table, as_toml, line
+from schedd.cli.init.workloads import read_model, workload_table
+from schedd.config import Config
+from schedd.config.load import check_document
+from schedd.daemon.control.offline import check_image
+from schedd.errors import ScheddError
+
+
+class Order(NamedTuple):
+    wishes: Mapping[str, Wish]
+    path: Path
+    overwrite: bool
+    device: str | None
+    record: str | None
+    mig: bool
+    doors: Doors
+
+
+class Written(NamedTuple):
+    path: str
+    device: str
+    workloads: Mapping[str, str]  # each one's class
+    notes: list[str]
+    guesses: list[dict[str, str]]
+
+
+def write_config(
+    order: Order,
+    working: Callable[[str], AbstractContextManager[object]],
+    ask_pixels: Callable[[str], str | None],
+) -> Written:
+    path, afar = order.path, order.record is not None
+    files.check_writable(path)
+    if os.path.lexists(path) and not order.overwrite:
+        raise ScheddError(
+            f"{path} exists: give --force to replace it, or --output for another name"
+        )
+    notes: list[str] = []
+    try:
+        with working("Looking at the device"):
+            device = choose_device(order.device, order.record, notes.append, mig=order.mig)
+    except ValidationError:
+        raise ScheddError(f'{order.device!r} is not a device: write "cuda:0" or "cpu"') from None
+    if not afar:  # an engine is opened on the GPU, by this process
+        os.environ.update(device.environment)
+
+    def pixels_of(name: str) -> str | None:
+        if not (answer := ask_pixels(name)):
+            notes.append(
+                f"{name} will refuse images, since how its pixels are scaled is not known. Run "
+                f"this again with --force and --pixels {name}=KIND, which is "
+                f"{' or '.join(PIXELS)}, or fill in its image lines."
+            )
+        return answer
+
+    workloads = []
+    for name, wish in order.wishes.items():
+        with working(f"Reading {wish.model}"):
+            draft = read_model(wish, device.gpu, afar=afar)
+        workloads.append(workload_table(name, wish, draft, partial(pixels_of, name), afar=afar))
+    node, doors = _doors_in_use(path, notes.append) or choose_doors(
+        order.doors, notes.append, afar=afar
+    )
+    text = as_toml([_top(node, path), *device.tables, *doors, *workloads])
+    config = check_document(tomllib.loads(text), path, Config)
+    for name, workload in config.workloads.items():
+        if workload.inputs:
+            check_image(name, workload, workload.signature)
+    if device.gpu:
+        findings = list(check_driver(device.gpu))
+        if not afar:
+            with working("Checking that the frameworks can use the GPU"):
+                findings += check_frameworks(config, config.device.gpu_index)
+        notes += (f"To mend first: {f.detail}: {f.mend}." for f in findings if f.mend)
+    files.write(path, text.encode(), overwrite=order.overwrite)
+    guesses = [
+        {"table": table.name, "line": line(key, table.values[key]), "why": why}
+        for table in workloads
+        for key, why in table.guesses.items()
+    ]
+    classes = {name: workload.class_ for name, workload in config.workloads.items()}
+    return Written(str(path), config.device.id, classes, notes, guesses)
+
+
+def _top(node: str | None, path: Path) -> Table:
+    table = Table(
+        "", comments={(): "Check it with `schedd plan`. `schedd schema` lists every key."}
+    )
+    table.comments["node",] = "This daemon's name in topics. By default it is the host's."
+    (table.values if node else table.offers)["node",] = node or "robot1"
+    if (models := os.path.relpath(Path.cwd(), path.parent.resolve())) != ".":
+        table.values["model_dir",] = models
+        table.comments["model_dir",] = "Where the models are, from this file's folder."
+    return table
+
+
+def _doors_in_use(path: Path, note: Note) -> tuple[str | None, list[Table]] | None:
+    """A config that replaces a running daemon's keeps its addresses, so that it can be reloaded."""
+    try:
+        if not (path.exists() and status_of(locate(path, None, None))):
+            return None
+    except ScheddError:
+        return None
+    note(f"A daemon is serving {path}, so its addresses are kept: run `schedd reload`.")
+    old = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    return old.get("node"), [
+        Table(name, {(key,): value for key, value in old[name].items()})
+        for name in ("broker", "socket", "metrics")
+        if name in old
+    ]

@@ -1,0 +1,92 @@
+"""What the command line asks for each workload. Pure."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from schedd.cli.common.key_values import assignment
+from schedd.cli.init.images import PIXELS
+from schedd.cli.inspection.draft import Key
+from schedd.errors import ScheddError, suggest
+from schedd.tensors import DTYPES, TensorSpec
+from schedd.transport.addresses import NAME
+
+
+@dataclass
+class Wish:
+    model: str
+    inputs: dict[str, TensorSpec] = field(default_factory=dict)
+    settings: dict[Key, Any] = field(default_factory=dict)
+    pixels: str | None = None
+
+
+def read_wishes(
+    models: Sequence[str],
+    *,
+    rates: Sequence[str] = (),
+    deadlines: Sequence[str] = (),
+    inputs: Sequence[str] = (),
+    pixels: Sequence[str] = (),
+    settings: Sequence[str] = (),
+) -> dict[str, Wish]:
+    """An option that names no workload is for the first."""
+    wishes: dict[str, Wish] = {}
+    for text in models:
+        name, model = _named(text, wishes)
+        wishes[name] = Wish(model)
+    first = next(iter(wishes))
+
+    def addressed(text: str) -> tuple[Wish, str]:
+        name, _, value = text.rpartition("=")
+        if name and name not in wishes:
+            raise ScheddError(f"no workload is called {name!r}; {suggest(name, wishes)}")
+        return wishes[name or first], value
+
+    for key, values in (("rate_hz", rates), ("deadline_ms", deadlines)):
+        for wish, number in map(addressed, values):
+            wish.settings[key,] = _positive(key, number)
+    for wish, kind in map(addressed, pixels):
+        if kind not in PIXELS:
+            raise ScheddError(f"{kind!r} cannot be --pixels: write {' or '.join(PIXELS)}")
+        wish.pixels = kind
+
+    def owned(key: str) -> tuple[Wish, str]:
+        name, dot, rest = key.partition(".")
+        return (wishes[name], rest) if dot and name in wishes else (wishes[first], key)
+
+    for key, value in map(assignment, inputs):
+        wish, name = owned(key)
+        wish.inputs[name] = _spec(str(value))
+    for key, value in map(assignment, settings):
+        wish, dotted = owned(key)
+        wish.settings[tuple(dotted.split(".", 1 + dotted.startswith("kernel.")))] = value
+    return wishes
+
+
+def _named(text: str, taken: dict[str, Wish]) -> tuple[str, str]:
+    name, equals, model = text.partition("=")
+    if equals and NAME.fullmatch(name):
+        if name in taken:
+            raise ScheddError(f"two workloads are called {name!r}: rename one")
+        return name, model
+    last = re.split(r"[/:]", text.rstrip("/"))[-1]
+    stem = last if text.startswith(("hf:", "python:")) else last.rpartition(".")[0]
+    base = "-".join(re.findall(r"[A-Za-z0-9_]+", stem))[:60] or "model"
+    names = (base, *(f"{base}-{number}" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken), text
+
+
+def _positive(key: str, text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise ScheddError(f"{text!r} cannot be {key}: write a number above 0, with no unit")
+    return int(text) if text.isdigit() else float(text)
+
+
+def _spec(text: str) -> TensorSpec:
+    dtype, _, shape = text.partition(":")
+    if not re.fullmatch(r"([1-9][0-9]*(x[1-9][0-9]*)*)?", shape) or ":" not in text:
+        raise ScheddError(f"{text!r} is not a tensor: write it like uint8:1x224x224x3")
+    if dtype not in DTYPES:
+        raise ScheddError(f"{dtype!r} is not a dtype; {suggest(dtype, DTYPES)}")
+    return TensorSpec(dtype, tuple(int(size) for size in shape.split("x") if size))

@@ -1,0 +1,86 @@
+"""A workload's table, from what was asked for and what its model tells."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from schedd.cli.init.images import add_image
+from schedd.cli.init.options import Wish
+from schedd.cli.init.toml_writer import Table, line
+from schedd.cli.inspection import inspect_model
+from schedd.cli.inspection.draft import Draft
+from schedd.devices import DeviceRecord
+from schedd.errors import ScheddError
+from schedd.runtimes.base import Source
+
+_COMMENTS = {
+    ("class",): "Critical work is promised its deadline, or refused at the start. The rest pauses.",
+    ("rate_hz",): "Jobs a second from each client. For two cameras, add sources = 2.",
+    ("deadline_ms",): "From a job's sending to its answer.",
+    ("image", "resize"): "How a JPEG or PNG becomes the input. Tensors are taken as they are.",
+    ("profile",): "`schedd plan --record` cannot time the model, so it needs this.",
+}
+
+
+def read_model(wish: Wish, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
+    """`afar` is for a device that is not this machine's."""
+    try:
+        given = _as_tables(wish)
+        source = Source(
+            wish.model, str(Path.cwd()), wish.inputs, given.get("args", {}), given.get("kernel")
+        )
+        return inspect_model(source, gpu, afar=afar)
+    except (ScheddError, tomllib.TOMLDecodeError) as error:
+        raise ScheddError(f"{wish.model}: {error}") from None
+
+
+def workload_table(
+    name: str, wish: Wish, draft: Draft, ask_pixels: Callable[[], str | None], *, afar: bool
+) -> Table:
+    table = Table(f"workloads.{name}", {("model",): wish.model}, dict(_COMMENTS), draft.guesses)
+    _add_class(table, wish, streams=draft.streams)
+    for input_name, spec in draft.inputs.items():
+        table.values["inputs", input_name] = {"dtype": spec.dtype, "shape": spec.shape}
+    table.values |= draft.settings
+    if not (draft.streams or any(key[0] == "kernel" for key in draft.settings)) or wish.pixels:
+        given = _as_tables(wish).get("image")
+        keys = given if isinstance(given, dict) else ()
+        add_image(table, draft.inputs, keys, wish.pixels, ask_pixels)
+    if afar:
+        table.offers["profile",] = {"run_ms": 5}
+    for key, value in wish.settings.items():  # these replace what lies under them too
+        for part in (table.values, table.guesses, table.offers):
+            for replaced in [k for k in part if k[: len(key)] == key]:
+                if replaced != key or part is not table.values:  # that one keeps its place
+                    del part[replaced]
+        table.values[key] = value
+    return table
+
+
+def _as_tables(wish: Wish) -> dict[str, Any]:
+    return tomllib.loads("\n".join(line(*setting) for setting in wish.settings.items()))
+
+
+def _add_class(table: Table, wish: Wish, *, streams: bool) -> None:
+    rate, deadline = wish.settings.get(("rate_hz",)), wish.settings.get(("deadline_ms",))
+    if streams:
+        if rate:
+            raise ScheddError(f"{wish.model}: it streams, so it is background work: give no --rate")
+        table.comments[()] = "It streams its answer, and pauses for critical work."
+    elif all(isinstance(each, int | float | None) for each in (rate, deadline)) and (
+        given := rate or deadline
+    ):
+        other = float(f"{1000 / given:.3g}")
+        table.values |= {
+            ("class",): "critical",
+            ("rate_hz",): rate or other,
+            ("deadline_ms",): deadline or other,
+        }
+        if not (rate and deadline):
+            key = "deadline_ms" if rate else "rate_hz"
+            table.guesses[key,] = "each job is due when the next one comes"
+    else:
+        table.comments["class",] = "Background work takes what is left. To promise it a deadline:"
+        table.comments |= {("rate_hz",): "", ("deadline_ms",): ""}
+        table.offers |= {("class",): "critical", ("rate_hz",): 30, ("deadline_ms",): 33}

@@ -1,0 +1,72 @@
+"""What can be told of a model without serving it. There is a module for each kind of model.
+
+Each has `inspect(source: Source, gpu: DeviceRecord | None) -> Draft`, and is imported only when
+it is needed, as it loads a framework.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from schedd.cli.inspection.draft import Draft
+from schedd.config.models import MODEL_FORMS, runtime_for
+from schedd.devices import DeviceRecord
+from schedd.errors import ScheddError
+from schedd.runtimes.base import Source
+from schedd.system.terminal import stdout_to_stderr
+from schedd.tensors import Specs
+
+STATE_THEIR_INPUTS = (".onnx", ".pt2")
+_BY_EXTRA = {
+    "torch": "pytorch",
+    "hf": "huggingface",
+    "onnx": "onnx",
+    "kernels": "cuda_kernel",
+    "tensorrt": "tensorrt",
+}
+
+
+def inspect_model(source: Source, gpu: DeviceRecord | None, *, afar: bool = False) -> Draft:
+    """`afar` is for a GPU that is not here. `source.inputs` are kept, if the model allows them."""
+    runtime = runtime_for(source.model)
+    if runtime is None or source.model.startswith("aggressor:"):
+        raise ScheddError(f"no runtime loads it: give {MODEL_FORMS}")
+    if is_file(source.model) and not Path(source.folder, source.model).is_file():
+        raise ScheddError("there is no such file")
+    if gpu is None and runtime.extra in ("kernels", "tensorrt"):
+        raise ScheddError("it runs only on a GPU: give --record NAME to write for another machine")
+    if afar and runtime.extra == "tensorrt":  # it opens only there, where it states its inputs
+        return Draft(dict(source.inputs))
+    with explained(runtime.extra), stdout_to_stderr():  # a factory may print
+        module = importlib.import_module(f"{__name__}.{_BY_EXTRA[runtime.extra]}")
+        draft: Draft = module.inspect(source, gpu)
+        return draft
+
+
+def stated_inputs(source: Source) -> Specs:
+    """At their largest. No factory is called and nothing is downloaded. Raises ScheddError."""
+    if not source.model.lower().endswith(STATE_THEIR_INPUTS):
+        if not source.inputs:
+            raise ScheddError("the config declares no inputs")
+        return source.inputs
+    draft = inspect_model(source, None)
+    for _, name in draft.guesses:
+        raise ScheddError(f"input {name!r} has free dimensions, so give its shape in inputs.{name}")
+    return draft.inputs
+
+
+def is_file(model: str) -> bool:
+    return not model.startswith(("python:", "hf:", "aggressor:"))
+
+
+@contextlib.contextmanager
+def explained(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ScheddError:
+        raise
+    except ModuleNotFoundError as error:
+        raise ScheddError(f"{error}: install schedd with its [{extra}] extra") from None
+    except Exception as error:  # frameworks and factories raise what they like
+        raise ScheddError(f"cannot be read: {type(error).__name__}: {error}") from None

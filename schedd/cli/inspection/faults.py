@@ -1,0 +1,47 @@
+"""What a daemon would refuse in each model, as far as that shows without loading it."""
+
+import importlib.util
+from pathlib import Path
+
+from schedd.cli.inspection import STATE_THEIR_INPUTS, explained, is_file, stated_inputs
+from schedd.config import Config, WorkloadConfig
+from schedd.config.models import runtime_for
+from schedd.daemon.control.offline import check_image
+from schedd.daemon.workers.specs import source_of
+from schedd.errors import ScheddError, suggest
+from schedd.runtimes.base import Source
+from schedd.tensors import Signature
+
+
+def find_faults(config: Config, afar: bool = False) -> dict[str, str]:
+    """`afar` is for another machine, which may have files and packages that this one lacks."""
+    faults = {}
+    for name, workload in config.workloads.items():
+        try:
+            if workload.model:
+                _check(name, workload, source_of(config, workload), afar=afar)
+        except ScheddError as error:
+            faults[name] = str(error).removeprefix(f"workloads.{name}.")
+    return faults
+
+
+def _check(name: str, workload: WorkloadConfig, source: Source, *, afar: bool) -> None:
+    runtime = runtime_for(source.model)
+    assert runtime is not None
+    if runtime.extra in ("onnx", "tensorrt", "kernels"):
+        source.refuse("this kind of model", "half", "compile", "example")
+    inputs, found = source.inputs, Path(source.folder, source.model).is_file()
+    if is_file(source.model) and not (found or afar):
+        raise ScheddError(f"there is no file {source.model} in {source.folder}")
+    if runtime.extra == "hf" and not afar:
+        with explained("hf"):
+            from schedd.cli.inspection.huggingface import without_weights
+
+            without_weights(source)
+    readable = not afar or (found and importlib.util.find_spec(runtime.extra))
+    if readable and source.model.lower().endswith(STATE_THEIR_INPUTS):
+        inputs = dict(stated_inputs(source))
+        for key in workload.state.keys() - inputs.keys():
+            raise ScheddError(f"state: it has no input {key!r}; {suggest(key, inputs)}")
+    if inputs:
+        check_image(name, workload, Signature(inputs, source.sizes))

@@ -1,0 +1,20 @@
+"""TensorRT engines, which open only on the GPU that they were built for."""
+
+from pathlib import Path
+
+from schedd.cli.inspection.draft import Draft, fill_free_dimensions
+from schedd.devices import DeviceRecord
+from schedd.runtimes.base import Source
+from schedd.runtimes.tensorrt_engine import Engine
+
+
+def inspect(source: Source, gpu: DeviceRecord | None) -> Draft:
+    engine = Engine(Path(source.folder, source.model))
+    labels, tuned = {}, {}
+    for name, promise in engine.inputs.items():
+        if None in promise.shape:
+            _, optimum, _ = engine.handle.get_tensor_profile_shape(name, 0)
+            for axis, size in enumerate(optimum):
+                labels[name, axis] = label = f"{name}[{axis}]"
+                tuned[label] = size
+    return fill_free_dimensions(engine.inputs, source, labels, tuned)

@@ -1,0 +1,95 @@
+"""Sends one job to a daemon."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from schedd.cli.common.discovery import Daemon, Whereabouts
+from schedd.cli.submit import outputs
+from schedd.cli.submit.inputs import read_inputs
+from schedd.cli.submit.prompts import read_job
+from schedd.client import Client, Result
+from schedd.errors import ScheddError, suggest
+from schedd.protocol.messages import Timing
+from schedd.protocol.status import WorkloadStatus
+from schedd.transport.addresses import NAME
+
+
+class Submission(NamedTuple):
+    workload: str
+    arguments: Sequence[str]  # files, or the words of a prompt
+    parameters: Sequence[str]
+    deadline_ms: float | None
+    timeout_s: float
+    reset: bool
+    save_to: Path | None
+
+
+def usual_name(where: Whereabouts) -> str:
+    """The same each time, so that it counts as one source. A broker's ACL goes by the user."""
+    user = where.broker.username
+    return user if user and NAME.fullmatch(user) else "submit"
+
+
+async def submit(
+    daemon: Daemon,
+    job: Submission,
+    on_part: Callable[[outputs.Part], None],
+    waiting: Callable[[str], contextlib.AbstractContextManager[object]],
+) -> Result | Timing:
+    """A stream gives its parts as they come, and then its timing."""
+    client, status = daemon.client, daemon.status
+    if status.state == "starting":
+        with waiting(f"Waiting for node {client.node} to start"):
+            status = await client.wait_for(lambda now: now.state != "starting", job.timeout_s)
+    if status.state == "offline":
+        raise ScheddError(f"node {client.node!r} stopped: see its log")
+    if (workload := status.workloads.get(job.workload)) is None:
+        choices = suggest(job.workload, status.workloads)
+        raise ScheddError(f"node {client.node!r} has no workload {job.workload!r}; {choices}")
+    if workload.kind == "external":
+        raise ScheddError(f"{job.workload} is an outside program, which takes holds and no jobs")
+    if workload.partition is None:
+        raise ScheddError(f"{job.workload} is {workload.problem}")
+    if job.save_to:
+        outputs.check_savable(job.save_to, workload)
+    if workload.streams:
+        return await _stream(client, job, workload, on_part)
+    return await _infer(client, job, workload)
+
+
+async def _infer(client: Client, job: Submission, workload: WorkloadStatus) -> Result:
+    if job.parameters:
+        raise ScheddError(f"--set is for a workload that streams, and {job.workload} does not")
+    inputs = read_inputs(job.arguments, workload.signature)
+    options: dict[str, Any] = {"deadline_ms": job.deadline_ms, "timeout_s": job.timeout_s}
+    if isinstance(inputs, bytes):
+        result = await client.infer_image(job.workload, inputs, reset=job.reset, **options)
+    else:
+        result = await client.infer(job.workload, inputs, reset=job.reset, **options)
+    if job.save_to:
+        outputs.save_result(result, job.save_to)
+    return result
+
+
+async def _stream(
+    client: Client,
+    job: Submission,
+    workload: WorkloadStatus,
+    on_part: Callable[[outputs.Part], None],
+) -> Timing:
+    if job.reset:
+        raise ScheddError(f"--reset is for a workload with a state, and {job.workload} streams")
+    inputs = read_job(job.arguments, job.parameters, workload.signature)
+    parts = []
+    stream = client.stream(
+        job.workload, inputs, deadline_ms=job.deadline_ms, timeout_s=job.timeout_s
+    )
+    async for part in stream:
+        parts.append(part)
+        on_part(part)
+    if job.save_to:
+        outputs.save_parts(parts, job.save_to)
+    assert stream.timing is not None
+    return stream.timing

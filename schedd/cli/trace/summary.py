@@ -1,0 +1,52 @@
+"""What `schedd trace` says of the trace that it saved. Pure."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from schedd.cli.trace.spans import Timeline
+
+_LISTED = 5
+
+
+def summarize(timeline: Timeline, path: Path, *, cut_short: bool) -> dict[str, Any]:
+    outcomes: dict[str, Counter[str]] = {}
+    for life in timeline.lives:
+        outcomes.setdefault(life.workload, Counter())[life.outcome or "open"] += 1
+    misses_first = sorted(timeline.troubled, key=lambda life: life.outcome == "refused")
+    return {
+        "path": str(path),
+        "seconds": round((timeline.end_ns - timeline.start_ns) / 1e9, 3),
+        "cut_short": cut_short,
+        "outcomes": outcomes,
+        "not_ok": [
+            {
+                "workload": life.workload,
+                "at_s": round(max(0, life.start_ns - timeline.start_ns) / 1e9, 3),
+                **timeline.account(life),
+            }
+            for life in misses_first[:_LISTED]
+        ],
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    lines = [f"Saved {summary['seconds']:.3g} s to {summary['path']}: open it at ui.perfetto.dev"]
+    if summary["cut_short"]:
+        lines.append("The daemon no longer held what came before. --next records for longer.")
+    for workload, counts in summary["outcomes"].items():
+        lines.append(f"{workload}: {', '.join(f'{n} {name}' for name, n in counts.items())}")
+    if not summary["outcomes"]:
+        lines.append("There were no jobs in that time.")
+    for job in summary["not_ok"]:
+        lines.append(
+            f"\nAt {job['at_s']:.3f} s, {job['workload']} {job['job']}: {job['outcome']} after "
+            f"{job['latency_ms']:.2f} ms"
+        )
+        phases = [p for p in ("waiting", "running", "paused") if f"{p}_ms" in job]
+        if phases:
+            lines.append("  " + ", ".join(f"{job[f'{p}_ms']:.2f} ms {p}" for p in phases))
+        if others := job["meanwhile_ms"]:
+            ran = ", ".join(f"{name} for {ms:.2f} ms" for name, ms in others.items())
+            lines.append(f"  on the device meanwhile: {ran}")
+    return "\n".join(lines)

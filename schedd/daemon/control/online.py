@@ -1,0 +1,180 @@
+"""Admission on the device: loads each model where it would run, times it there, and decides."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schedd.admission.candidates import admit_from
+from schedd.admission.decision import Admission
+from schedd.admission.profile import Profile, Times
+from schedd.admission.supply import Supply
+from schedd.config import Config, WorkloadConfig
+from schedd.daemon.control.calibration import Calibration
+from schedd.daemon.control.discovery import with_sms_seen
+from schedd.daemon.control.offline import check_image, unfit
+from schedd.daemon.control.profiler import Profiler
+from schedd.daemon.workers.manager import Fleet
+from schedd.daemon.workers.specs import assign
+from schedd.daemon.workers.supervisor import WorkloadError
+from schedd.devices.partitions.layout import place
+from schedd.errors import ScheddError
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.workload import Workload
+
+_AGGRESSOR = WorkloadConfig(model="aggressor:memory")
+_ROUNDS = 6
+_NO_TIME = Times(1e-3, 1e-3)
+
+
+class Rehearsed(NamedTuple):
+    admission: Admission
+    models: Mapping[str, Workload]  # warm, and on their trial terms unless they already serve
+
+
+class Rehearsal:
+    """Leaves `serving` as it is. The caller adopts the result, or has the fleet drop it."""
+
+    def __init__(
+        self,
+        config: Config,
+        supply: Supply,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        serving: Mapping[str, Workload],
+    ) -> None:
+        self._config = config
+        self._supply = supply
+        self._fleet = fleet
+        self._serving = serving.values()
+        self._profiler = Profiler(dispatcher)
+        self._measured: dict[str, list[Profile]] = {}
+        self._repeated: set[Workload] = set()
+        self._unfit: dict[str, str] = {}  # why each cannot run, whatever the budgets
+        self._optional = {name for name, w in config.workloads.items() if not w.required}
+
+    async def run(self) -> Rehearsed:
+        with contextlib.closing(self._profiler):
+            return await self._settle()
+
+    async def _settle(self) -> Rehearsed:
+        config = self._config
+        self._unfit = await asyncio.to_thread(unfit, config, self._supply)
+        partitions = self._supply.partitions
+        settled = {w.name: home for w in self._serving if (home := w.partition.name) in partitions}
+        placement = first = place(config, partitions, settled)
+        # A move rests on an estimate, so the model is loaded and timed again where it went.
+        for _ in range(_ROUNDS + len(config.workloads)):
+            placement = {name: home for name, home in placement.items() if name not in self._unfit}
+            try:
+                models, failures = await self._load(placement)
+                if failures:  # the rest of a group must start again
+                    self._unfit |= {failure.name: failure.reason for failure in failures}
+                    continue
+                admission = await self._admit(models, placement, first | placement)
+            except WorkloadError as failure:
+                if failure.name not in self._optional:
+                    raise
+                self._unfit[failure.name] = failure.reason
+                continue
+            if admission.placement == placement or admission.blocked:
+                admitted = {name: models[name] for name in admission.admitted if name in models}
+                return Rehearsed(admission, admitted)
+            placement = admission.placement
+        raise ScheddError("workloads: no placement settles: give each one a partition")
+
+    async def _admit(
+        self,
+        models: Mapping[str, Workload],
+        placement: Mapping[str, str],
+        preferred: Mapping[str, str],
+    ) -> Admission:
+        workloads = [models[name] for name in placement if name in models]
+        found = {w.name: _as_loaded(self._config.workloads[w.name], w) for w in workloads}
+        config = self._config.model_copy(update={"workloads": self._config.workloads | found})
+        seen = {
+            w.partition.name: n for w in models.values() if w.execution and (n := w.execution.sms)
+        }
+        self._supply = with_sms_seen(self._supply, seen)
+        stage = functools.partial(self._stage, placement)
+        calibration = Calibration(self._config, self._supply, self._profiler, stage)
+
+        async def admit(taking_no_time: Collection[Workload] = ()) -> Admission:
+            known = self._measured | {
+                w.name: [replace(w.profile, back_to_back=_NO_TIME, after_idle={}, contended=None)]
+                for w in taking_no_time
+                if w.profile
+            }
+            return await asyncio.to_thread(
+                admit_from, config, self._supply, preferred, known, self._unfit
+            )
+
+        for workload in workloads:
+            self._note(workload, await calibration.complete(workload))
+        admission = await admit()
+        # One slow moment must not refuse anything. Those that serve cost the most to time again.
+        doubted = [w for w in workloads if w not in self._repeated]
+        doubted.sort(key=lambda w: (w in self._serving, w.name not in admission.refused))
+        while doubted and (refused := admission.refused.keys() - self._unfit.keys()):
+            if refused <= (await admit(doubted)).refused.keys():
+                break
+            self._repeated.add(workload := doubted.pop(0))
+            profile = await calibration.repeat(workload, serving=workload in self._serving)
+            self._note(workload, profile)
+            admission = await admit()
+        return admission
+
+    def _note(self, workload: Workload, profile: Profile) -> None:
+        workload.profile = profile
+        self._measured.setdefault(workload.name, []).insert(0, profile)
+
+    async def _stage(
+        self, placement: Mapping[str, str], name: str, beside: Collection[str], as_twin: bool
+    ) -> tuple[Workload, list[Workload]]:
+        loaded, failures = await self._load(placement, beside, twin=name if as_twin else "")
+        if failures:
+            raise failures[0]
+        timed = loaded[_twin_of(name) if as_twin else name]
+        return timed, [loaded[_aggressor_on(partition)] for partition in beside]
+
+    async def _load(
+        self, placement: Mapping[str, str], aggressors: Collection[str] = (), twin: str = ""
+    ) -> tuple[dict[str, Workload], list[WorkloadError]]:
+        config, partitions = self._config, self._supply.partitions
+        if any(partition.want for partition in partitions.values()):
+            aggressors = partitions  # they cannot join the one green process later
+        models = {
+            n: (config.workloads[n], p) for n, p in placement.items() if config.workloads[n].model
+        }
+        models |= {_aggressor_on(partition): (_AGGRESSOR, partition) for partition in aggressors}
+        if twin:
+            alone = config.workloads[twin].model_copy(update={"group": None})
+            models[_twin_of(twin)] = alone, placement[twin]
+        assignments = assign(config, partitions, models)
+        return await self._fleet.ensure(
+            assignments, partitions, config.supervision, self._serving, self._optional
+        )
+
+
+def _as_loaded(config: WorkloadConfig, workload: Workload) -> WorkloadConfig:
+    """Checks the config against the model. What a run changes in it is served as `state` is."""
+    name, inner = workload.name, workload.inner_state
+    try:
+        check_image(name, config, workload.signature)
+        return config.with_inner_state(inner)
+    except ScheddError as error:
+        raise WorkloadError(name, str(error)) from None
+    except ValueError as error:
+        problem = f"workloads.{name}: it keeps a state in {', '.join(inner)}, and {error}"
+        raise WorkloadError(name, problem) from None
+
+
+def _twin_of(name: str) -> str:
+    return f"(a copy of {name})"
+
+
+def _aggressor_on(partition: str) -> str:
+    return f"(memory traffic on {partition})"

@@ -1,0 +1,84 @@
+"""Saved profiles: one JSON file for each model and setting."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from schedd.admission.profile import Profile
+from schedd.config import Config
+from schedd.runtimes.base import Source
+
+log = logging.getLogger(__name__)
+
+
+class _Saved(msgspec.Struct):
+    format: Literal[1]
+    model: str
+    setting: dict[str, object]
+    profile: Profile
+
+
+def model_key(source: Source) -> str:
+    """Covers shapes, arguments and the model's file, wherever that file lies. Blocks."""
+    module = source.model.removeprefix("python:").partition(":")[0].replace(".", "/")
+    is_code = source.model.startswith("python:")
+    path = Path(source.folder, f"{module}.py" if is_code else source.model)
+    identity = [source.model]
+    if os.access(path, os.R_OK) and path.is_file():
+        with path.open("rb") as file:
+            identity = [*identity[:is_code], hashlib.file_digest(file, "sha256").hexdigest()]
+    keys = ("sizes", "batched", "half", "compile", "example")
+    options = [{key: value} for key in keys if (value := getattr(source, key))]
+    return _digest([identity, source.inputs, source.args, source.kernel, *options])
+
+
+class ProfileStore:
+    def __init__(self, config: Config) -> None:
+        self._folder = config.admission.profile_dir
+        with contextlib.suppress(RuntimeError):  # this user has no home folder
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            self._folder = self._folder or cache / "schedd/profiles"
+
+    def find(self, key: str, setting: dict[str, object]) -> Profile | None:
+        return _read(self._folder / _name(key, setting)) if self._folder else None
+
+    def find_all(self, key: str) -> list[Profile]:
+        """In any setting, the newest first."""
+        found = self._folder.glob(f"{key}-*.json") if self._folder else ()
+        paths = sorted(found, key=lambda path: -path.stat().st_mtime)
+        return [profile for path in paths if (profile := _read(path))]
+
+    def save(self, key: str, model: str, setting: dict[str, object], profile: Profile) -> None:
+        try:
+            if not self._folder:
+                raise OSError("this user has no home folder")
+            path = self._folder / _name(key, setting)
+            partial = path.with_suffix(f".{os.getpid()}")
+            self._folder.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(msgspec.json.encode(_Saved(1, model, setting, profile)))
+            partial.replace(path)
+        except OSError as error:
+            log.warning("the profile was not saved (%s): set admission.profile_dir", error)
+
+
+def _name(key: str, setting: dict[str, object]) -> str:
+    return f"{key}-{_digest(setting)}.json"
+
+
+def _read(path: Path) -> Profile | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Saved).profile
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        log.warning("%s: ignoring this profile: %s", path, error)
+        return None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

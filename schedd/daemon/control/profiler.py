@@ -1,0 +1,99 @@
+"""Times a loaded workload by sending it jobs, so that profiling yields to critical work."""
+
+import asyncio
+import itertools
+import os
+import statistics
+from collections.abc import Sequence
+
+from schedd.admission.profile import Times
+from schedd.daemon.workers.supervisor import WorkloadError
+from schedd.policies.base import Ticket
+from schedd.protocol.messages import Failure, Options, Place, Request, Timing
+from schedd.protocol.topics import JobId
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.job import Job, Outcome
+from schedd.scheduler.workload import Workload
+from schedd.tensors import Specs, TensorSpec, pack, sample
+from schedd.transport.spool import Spool
+
+IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
+_RUNS = 40
+_SAMPLE_VALUES = 15_013  # a prime, so that rows differ
+_SERIES_MS = 500  # a slow model gets fewer runs
+
+
+class Profiler:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._numbers = itertools.count()
+        self._staged: dict[Workload, tuple[Spool, dict[str, Place]]] = {}
+
+    def close(self) -> None:
+        self._staged.clear()
+
+    async def back_to_back(self, workload: Workload) -> Times:
+        await self._run(workload)
+        return await self._series(workload, _RUNS, least=3)
+
+    async def after_idle(self, workload: Workload, gap_ms: int) -> Times:
+        """Clocks drop and caches go cold."""
+        return await self._series(workload, IDLE_RUNS[gap_ms], least=2, gap_ms=gap_ms)
+
+    async def beside(self, workload: Workload, aggressors: Sequence[Workload]) -> Times:
+        stop = asyncio.Event()
+
+        async def keep_busy(aggressor: Workload) -> None:
+            while not stop.is_set():
+                await self._run(aggressor)
+
+        loops = asyncio.gather(*map(keep_busy, [*aggressors, *aggressors]))  # one runs, one waits
+        try:
+            return await self._series(workload, _RUNS, least=3, gap_ms=5)
+        finally:
+            stop.set()
+            await loops
+
+    async def _series(self, workload: Workload, most: int, least: int, gap_ms: int = 0) -> Times:
+        runs: list[Timing] = []
+        while len(runs) < least or (len(runs) < most and sum(r.run_ms for r in runs) < _SERIES_MS):
+            await asyncio.sleep(gap_ms / 1e3)
+            runs.append(await self._run(workload))
+        undisturbed = [run for run in runs if not run.paused_ms]
+        times = sorted(run.run_ms for run in (undisturbed if len(undisturbed) >= least else runs))
+        # The slowest of few runs is as likely a hiccup of the host's, which `overhead_ms` covers.
+        return Times(statistics.median_low(times), times[(len(times) - 1) * 9 // 10])
+
+    async def _run(self, workload: Workload) -> Timing:
+        """Through shared memory, since reading from there is part of a job's time."""
+        if workload not in self._staged:
+            staged = await asyncio.to_thread(_trial_inputs, workload.slowest[1])
+            self._staged.setdefault(workload, staged)
+        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        now = self._dispatcher.clock.now_ns()
+        job_id = JobId(workload.name, "+profiler", str(next(self._numbers)))  # no topic has a "+"
+        job = Job(
+            job_id,
+            Ticket(now, now),
+            Request(Options(), {}, self._staged[workload][1], variant=workload.slowest[0]),
+            done.set_result,
+            trial=True,
+        )
+        self._dispatcher.submit(workload, job)
+        outcome = await asyncio.shield(done)
+        if isinstance(outcome, Failure):
+            problem = f"workloads.{workload.name}: a trial run failed: {outcome.detail}"
+            raise WorkloadError(workload.name, problem)
+        return outcome.timing
+
+
+def _trial_inputs(specs: Specs) -> tuple[Spool, dict[str, Place]]:
+    """A sample, repeated. Whole frames would leave the daemon's heap that much larger for good."""
+    offsets, end = pack(specs.values())
+    spool = Spool()  # not in /dev/shm, which may be small
+    os.ftruncate(spool.descriptor, end)
+    for spec, start in zip(specs.values(), offsets, strict=True):
+        tile = sample({"": TensorSpec(spec.dtype, (_SAMPLE_VALUES,))}, 1)[""].tobytes()
+        for at in range(0, spec.nbytes, len(tile)):
+            os.pwrite(spool.descriptor, tile[: spec.nbytes - at], start + at)
+    return spool, {n: Place(spool.path, at) for n, at in zip(specs, offsets, strict=True)}

@@ -1,0 +1,140 @@
+"""Puts a config in force, or leaves the old one serving. Start-up is a rollout from nothing."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import psutil
+
+from schedd.admission.supply import Supply
+from schedd.config import Config
+from schedd.daemon.control.deployment import Deployment
+from schedd.daemon.control.discovery import survey_again
+from schedd.daemon.control.online import Rehearsal
+from schedd.daemon.frontend.frontends import Doors
+from schedd.daemon.telemetry.metrics import Metrics
+from schedd.daemon.workers.draining import DRAIN_S, drain_jobs
+from schedd.daemon.workers.manager import Fleet
+from schedd.devices.mig.gpu import Gpu
+from schedd.devices.mig.live import Change, Hands, OwnHands, foresee
+from schedd.devices.partitions.acquire import find_partitions
+from schedd.devices.partitions.layout import cuda_environment
+from schedd.errors import ScheddError
+from schedd.protocol.messages import Failure, Reason
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.holds import Holds
+from schedd.scheduler.workload import Workload
+
+log = logging.getLogger(__name__)
+_WITHDRAWN = Failure("refused", Reason.DRAINING, "its workload is no longer served")
+
+
+class Rollout:
+    def __init__(
+        self, dispatcher: Dispatcher, doors: Doors, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
+        self.deployment: Deployment | None = None
+        self._dispatcher = dispatcher
+        self._doors = doors
+        self._metrics = metrics
+        self._on_change = on_change
+        self._fleet = Fleet(dispatcher, on_change=on_change)
+        self._external: set[Workload] = set()  # those with no crew to see their jobs out
+
+    @property
+    def serving(self) -> dict[str, Workload]:
+        return self.deployment.workloads if self.deployment else {}
+
+    async def deploy(self, config: Config, supply: Supply) -> None:
+        """Changes nothing that serves until the whole config is warm and admitted."""
+        # Trials need rules for the new partitions, while those that serve keep the old ones.
+        self._dispatcher.configure(self.deployment.config if self.deployment else config, supply)
+        try:
+            rehearsal = Rehearsal(config, supply, self._dispatcher, self._fleet, self.serving)
+            rehearsed = await rehearsal.run()
+            if rehearsed.admission.blocked:
+                raise ScheddError(rehearsed.admission.blocked)
+            await self._doors.get_ready_for(config, rehearsed.models)
+        except Exception:
+            if old := self.deployment:
+                self._dispatcher.configure(old.config, old.admission.supply)
+            await self.tidy()
+            raise
+
+        deployment = Deployment(rehearsed, self._dispatcher, self.serving, self._fleet.is_taken_out)
+        self._dispatcher.configure(config, rehearsed.admission.supply)
+        self._fleet.supervise(config.supervision)
+        self._metrics.follow(deployment)
+        self._doors.follow(deployment)
+        self.deployment = deployment
+        self._external |= {w for w in self.serving.values() if isinstance(w.executor, Holds)}
+
+    async def reload(self, config: Config, hands: Hands | None = None) -> None:
+        """`hands` have the right to change MIG, should the daemon lack it."""
+        assert self.deployment is not None
+        self.deployment.config.check_reloadable(config)
+        config.check_has_workloads()
+        if hands:
+            hands.check(config.partitions)
+        if config.device.split == "mig" and config.device.gpu_index is not None:
+            gpu, ours = Gpu.of(config), {child.pid for child in psutil.Process().children(True)}
+            if change := await asyncio.to_thread(foresee, gpu, config.partitions, ours):
+                hands = hands or OwnHands(gpu, change.before, config.partitions)
+                hands.check(config.partitions)
+                await self._change_mig(config, change, hands)
+                return
+        await self._deploy_in_place(config)
+
+    async def tidy(self) -> None:
+        """Lets go of all that is not in force, once it has answered its jobs."""
+        await self._keep_only(set(self.serving.values()), DRAIN_S)
+
+    async def close(self) -> None:
+        await self._keep_only(set(), drain_s=0)
+
+    async def _keep_only(self, workloads: set[Workload], drain_s: float) -> None:
+        gone = self._external - workloads
+        await asyncio.gather(self._fleet.keep_only(workloads, drain_s), drain_jobs(gone, drain_s))
+        for workload in gone:
+            self._dispatcher.suspend(workload, _WITHDRAWN)
+        self._external -= gone
+
+    async def _deploy_in_place(self, config: Config) -> None:
+        """Cores and green contexts can be used twice over, so new workers warm beside the old."""
+        assert self.deployment is not None
+        before = self.deployment.admission.supply
+        partitions = await asyncio.to_thread(find_partitions, config)
+        await self.deploy(config, await asyncio.to_thread(survey_again, config, partitions, before))
+
+    async def _change_mig(self, config: Config, change: Change, hands: Hands) -> None:
+        assert self.deployment is not None
+        touched = [
+            name
+            for name, partition in self.deployment.admission.supply.partitions.items()
+            if partition.instance and partition.instance.uuid in change.disturbed
+        ]
+        log.info("the MIG layout changes; draining %s", ", ".join(touched) or "nothing")
+        await self._fleet.vacate(touched, "its partition is being changed")
+        applied = False
+        try:
+            await hands.apply()
+            applied = True
+            await self._deploy_in_place(config)
+        except Exception as error:
+            try:
+                if applied:
+                    await hands.undo()
+                await self._move_back(self.deployment)
+            except ScheddError as stuck:
+                raise ScheddError(
+                    f"{error}\nThe old layout is not back, so nothing runs on "
+                    f"{', '.join(touched)} until a reload succeeds: {stuck}"
+                ) from None
+            raise
+
+    async def _move_back(self, deployment: Deployment) -> None:
+        """Instances that were made again may have other UUIDs."""
+        config = deployment.config
+        partitions = await asyncio.to_thread(find_partitions, config)
+        deployment.relocate(partitions)
+        self._fleet.move_back({n: cuda_environment(config, p) for n, p in partitions.items()})

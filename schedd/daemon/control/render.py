@@ -1,0 +1,140 @@
+"""An admission, laid out for people and as JSON. Pure."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from schedd.admission.decision import Admission
+from schedd.admission.demand import Demand
+from schedd.admission.profile import CONTEXT_BYTES, MIB
+from schedd.admission.schedulability import Use, explain
+
+_BAR = 20
+_SCALED = "ESTIMATE, scaled from elsewhere"
+
+
+def as_json(admission: Admission) -> dict[str, Any]:
+    config, ledger = admission.config, admission.ledger
+    partitions = {
+        name: {
+            "kind": capacity.partition.kind,
+            "cores" if capacity.partition.cores else "sms": capacity.units,
+            "policy": config.policy_name(name),
+            "isolates": capacity.partition.isolates,
+            "spare_bandwidth_gbps": ledger.spare_gbps(name),
+            "budgets": {
+                use.budget: {**use._asdict(), "terms": dict(use.terms)} for use in ledger.uses(name)
+            },
+        }
+        for name, capacity in admission.supply.capacities.items()
+    }
+
+    def verdict(name: str) -> dict[str, Any]:
+        if refusal := admission.refused.get(name):
+            return {"admitted": False, "reason": refusal.reason, "ways_out": refusal.ways_out}
+        demand = admission.admitted[name]
+        response = ledger.response(demand)
+        return {
+            "admitted": True,
+            "partition": demand.partition,
+            "predicted_ms": response and response.total_ms,
+            "arithmetic": response and explain(response),
+            "resident_threads": demand.residency[0],
+            "profile": msgspec.to_builtins(demand.profile),
+            "origins": {figure: origin for figure, (origin, _) in _costs(demand).items()},
+        }
+
+    return {
+        "ok": not admission.blocked,
+        "device": admission.supply.device_name,
+        "partitions": partitions,
+        "workloads": {name: verdict(name) for name in config.workloads},
+    }
+
+
+def as_text(admission: Admission) -> Iterator[str]:
+    config, ledger = admission.config, admission.ledger
+    yield f"{admission.supply.device_name}, headroom {config.admission.headroom:.0%}"
+    for name, capacity in admission.supply.capacities.items():
+        partition = capacity.partition
+        facts = [
+            partition.instance.profile if partition.instance else partition.kind,
+            f"{capacity.units} {'cores' if partition.cores else 'SMs'}",
+            f"policy {config.policy_name(name)}",
+            *([f"isolates {', '.join(partition.isolates)}"] if partition.isolates else []),
+        ]
+        yield f"\npartition {name}: {'; '.join(facts)}"
+        pooled = ("bandwidth", "memory") if admission.supply.neighbours(name) else ()
+        for use in ledger.uses(name):
+            yield _bar(use) + (", shared" if use.budget in pooled else "")
+    for name, workload in config.workloads.items():
+        if refusal := admission.refused.get(name):
+            yield f"\n{name}: {'REFUSED' if workload.required else 'left out'}\n  {refusal.reason}"
+            yield from (f"  would pass with {way}" for way in refusal.ways_out)
+            continue
+        demand = admission.admitted[name]
+        yield f"\n{name}: admitted on {demand.partition}, {workload.class_}"
+        yield from _by_origin(demand)
+        if workload.rate_hz and not workload.critical:
+            yield '  its rate_hz is not promised without class = "critical"'
+        if response := ledger.response(demand):
+            yield f"  worst latency {explain(response)}, due in {workload.deadline_ms:g} ms"
+        elif workload.critical:
+            yield f"  the {config.policy_name(demand.partition)} policy promises no latency"
+        elif caps := [
+            n for n in (workload.bandwidth_gbps, ledger.spare_gbps(demand.partition)) if n
+        ]:
+            yield f"  may use {min(caps):.4g} GB/s"
+
+
+def _bar(use: Use) -> str:
+    filled = round(_BAR * use.used / use.limit)
+    amounts = f"{use.used:,.1f} of {use.limit:,.1f} {use.unit}"
+    origin = "" if use.budget == "time" else f" ({use.origin})"
+    return f"  {use.budget:10}[{'#' * filled:.<{_BAR}}] {amounts}{origin}"
+
+
+def _costs(demand: Demand) -> dict[str, tuple[str, str]]:
+    """Each figure of its profile that the sums use: where it comes from, and its text."""
+    profile, config, gpu = demand.profile, demand.config, demand.supply.gpu
+    usual: str = _SCALED if profile.origin == "estimate" else profile.origin
+    if config.profile:  # the figures that it leaves out
+        usual = "profiled" if profile.ground else "assumed"
+
+    def origin(key: str, otherwise: str = usual) -> str:
+        return "declared" if getattr(config.profile or config, key, None) else otherwise
+
+    run_ms = profile.back_to_back.typical_ms
+    costs = {"run_ms": (origin("run_ms"), f"{run_ms:.3g} ms a job")}
+    if config.profile:
+        costs["run_ms"] = "declared", f"{config.profile.run_ms:g} ms a job"
+        costs["added_ms"] = "assumed", f"{run_ms:.3g} ms with hand-over and traffic"
+    if profile.after_idle:
+        idle_ms = max(times.typical_ms for times in profile.after_idle.values())
+        costs["after_idle"] = usual, f"{idle_ms:.3g} after idling"
+    if profile.contended:
+        costs["contended"] = usual, f"{profile.contended.typical_ms:.3g} beside memory traffic"
+    if profile.blocking_ms:  # on the CPU, the time that a signal takes is never measured
+        found = origin("blocking_ms", usual if gpu else "assumed")
+        costs["blocking_ms"] = found, f"pauses in {profile.blocking_ms:.3g} ms"
+    else:
+        costs["blocking_ms"] = usual, "cannot pause"
+    memory = origin("memory_mib", usual if profile.ground else "assumed")
+    costs["memory_mib"] = memory, f"{profile.memory_bytes / MIB:,.0f} MiB of memory"
+    if profile.context_bytes == CONTEXT_BYTES:
+        costs["context_mib"] = "assumed", f"{CONTEXT_BYTES // MIB} MiB for its context"
+    if profile.off_chip_bytes:
+        traffic = f"{profile.off_chip_bytes / MIB:,.1f} MiB off chip"
+        costs["traffic_mib"] = origin("traffic_mib", "estimated"), traffic
+    elif config.model and not profile.ground:
+        costs["traffic_mib"] = "assumed", "no traffic off chip"
+    if profile.flops:
+        costs["gflop"] = origin("gflop", "estimated"), f"{profile.flops / 1e9:.3g} GFLOP"
+    return costs
+
+
+def _by_origin(demand: Demand) -> Iterator[str]:
+    costs = _costs(demand).values()
+    for origin in dict(costs):
+        yield f"  {origin}: {', '.join(text for source, text in costs if source == origin)}"

@@ -1,0 +1,1 @@
+"""The front ends: how requests come in, become jobs, and are answered."""

@@ -1,0 +1,1 @@
+"""The codec process, which converts images and large JSON off the event loop."""

@@ -1,0 +1,90 @@
+"""All the ways in and out, as the rest of the daemon sees them."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from schedd.config import Config
+from schedd.daemon.control.deployment import Deployment
+from schedd.daemon.dry_run import DryRun
+from schedd.daemon.frontend.broker.embedded import embedded_broker
+from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.mqtt.frontend import MqttFront
+from schedd.daemon.frontend.unix import SocketFront
+from schedd.daemon.telemetry.metrics import Metrics
+from schedd.protocol import segments
+from schedd.protocol.messages import Failure
+from schedd.protocol.status import Status
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.workload import Workload
+from schedd.transport.addresses import UNIX
+
+_SWEEP_S = 5
+
+
+class Doors:
+    def __init__(
+        self,
+        config: Config,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._config, self._dispatcher = config, dispatcher
+        self._intake = Intake(dispatcher, metrics)
+        self._socket = SocketFront(config, self._intake)
+        self._mqtt = MqttFront(config, self._intake, metrics, on_change)
+
+    @property
+    def problem(self) -> str | None:
+        return self._socket.problem or self._mqtt.problem
+
+    @property
+    def open_jobs(self) -> int:
+        return self._intake.open_jobs
+
+    async def open(self, stack: contextlib.AsyncExitStack) -> None:
+        stack.push_async_callback(self._intake.close)
+        self._socket.start()  # first, as it tells whether this node is being served already
+        stack.push_async_callback(self._socket.close)
+        stack.callback(asyncio.create_task(_keep_sweeping()).cancel)
+        if self._config.device.gpu_index is not None:
+            self._dispatcher.rehearse = stack.enter_context(contextlib.closing(DryRun()))
+        if self._config.broker.embedded:
+            address, node = self._config.broker.address, self._config.node
+            await stack.enter_async_context(embedded_broker(address, node, self._socket.group_id))
+        stack.push_async_callback(self._mqtt.close)
+        self._mqtt.start()
+
+    async def get_ready_for(self, config: Config, models: Mapping[str, Workload]) -> None:
+        """May raise ScheddError, and changes nothing that serves."""
+        await self._intake.get_ready_for(config, models)
+
+    def follow(self, deployment: Deployment) -> None:
+        self._mqtt.follow(deployment)
+        self._intake.follow(deployment.workloads, deployment.admission.refused)
+
+    def refuse_all(self, failure: Failure) -> None:
+        self._intake.closed = failure
+
+    def publish_status(self, status: Status) -> None:
+        status = msgspec.structs.replace(
+            status, socket=f"{UNIX}{self._socket.path}", pid=os.getpid()
+        )
+        self._mqtt.publish_status(status)
+        if status.state == "starting" and status.workloads:  # it waits only for the broker
+            status.state = "degraded"
+        self._socket.publish_status(status)
+
+
+async def _keep_sweeping() -> None:
+    def sweep() -> None:
+        segments.remove_abandoned()
+        segments.forget_removed()
+
+    while True:
+        await asyncio.to_thread(sweep)  # freeing memory takes its time
+        await asyncio.sleep(_SWEEP_S)

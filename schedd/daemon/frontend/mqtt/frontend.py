@@ -1,0 +1,236 @@
+"""The daemon's way to the broker. The relay hears every job, and passes them on at a safe pace.
+
+Small critical jobs take a shorter way: the daemon hears them on a connection of its own, to which
+the broker sends nothing large. The relay leaves those alone while that connection is up.
+"""
+
+import asyncio
+import functools
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from paho.mqtt.client import MQTTMessage
+
+from schedd.config import Config
+from schedd.daemon.control.deployment import Deployment
+from schedd.daemon.frontend.context import Caller, Exchange
+from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.mqtt import relay_messages as kinds
+from schedd.daemon.frontend.mqtt.relay import Relay
+from schedd.daemon.frontend.mqtt.relay_messages import DIRECT_BYTES, Announcement, Setup
+from schedd.daemon.telemetry.metrics import Metrics
+from schedd.protocol import pools, topics
+from schedd.protocol.messages import Failure, Reason
+from schedd.protocol.status import Status
+from schedd.scheduler.workload import Workload
+from schedd.tensors import total_values
+from schedd.transport.credentials import Credentials
+from schedd.transport.frames import Payload
+from schedd.transport.mqtt import MOST_IN_FLIGHT, Link
+from schedd.transport.spool import Spool
+
+log = logging.getLogger(__name__)
+_LAST_WORDS_S = 0.1
+_HANDOVER_S = 1
+_PACKET_SPARE_BYTES = 64 * 1024  # for the topic and any properties
+_JSON_BYTES_PER_VALUE = 32  # as programs write it
+_OUT_OF_ORDER = Failure(
+    "refused",
+    Reason.BAD_INPUT,
+    f"expected at most {DIRECT_BYTES} bytes for a step, or the next might overtake it",
+)
+
+
+class MqttFront:
+    def __init__(
+        self, config: Config, intake: Intake, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
+        self._node, self._intake, self._metrics = config.node, intake, metrics
+        self._on_change = on_change
+        credentials = config.broker.credentials()
+        broker, identifier = credentials.broker(), _identifier(config.node, credentials)
+        # amqtt delivers at the subscription's QoS, where others take the request's if lower.
+        qos = 0 if config.broker.embedded else 2
+        setup = Setup(credentials, identifier, config.node, config.pool, qos)
+        self._relay = Relay(setup, intake, self._from_relay, self._relay_changed)
+        self._direct = Link(
+            broker,
+            identifier + kinds.DIRECT_SUFFIX,
+            [],
+            self._from_broker,
+            self._direct_changed,
+            qos=qos,
+            largest_packet=DIRECT_BYTES + _PACKET_SPARE_BYTES,
+            checks_logins=True,
+        )
+        self._wanted: set[str] = set()  # the workloads that should take the short way
+        self._in_order: set[str] = set()  # those of them that may take no other
+        self._skipped: set[str] = set()
+        self._dropped = 0
+        self._handover: asyncio.Task[None] | None = None
+        self._copies: Counter[str] | None = None  # while both ways may bring a job
+
+        self._relayed = _by_qos(self._relay.publish)
+        self._directly = _by_qos(self._reply_directly, like=self._relayed[0])
+        self._from_pool = _by_qos(self._relay.publish, pooled=True)
+
+    @property
+    def problem(self) -> str | None:
+        return self._relay.problem or (None if self._direct.connected else self._direct.problem)
+
+    def start(self) -> None:
+        self._direct.start()
+        self._relay.start()
+
+    def follow(self, deployment: Deployment) -> None:
+        workloads = deployment.workloads
+        wanted = {name for name, workload in workloads.items() if _goes_directly(workload)}
+        self._in_order = {name for name in wanted if workloads[name].terms.config.state}
+        self._want(wanted)
+
+    def publish_status(self, status: Status) -> None:
+        ready = [name for name in status.workloads if pools.serves(status, name)]
+        self._relay.announce(Announcement(msgspec.json.encode(status), ready))
+
+    async def close(self) -> None:
+        await asyncio.sleep(_LAST_WORDS_S)  # replies must reach clients before the relay's goodbye
+        await self._relay.close()
+        await self._direct.close()
+        if self._handover:
+            self._handover.cancel()
+
+    def _want(self, names: set[str]) -> None:
+        if names != self._wanted:
+            self._wanted = names
+            self._hand_over()
+
+    def _note_dropped(self, names: set[str]) -> None:
+        """Mosquitto 2.0 counts a QoS 1 or 2 packet that it dropped as in flight for ever.
+
+        Before that blocks the connection, a workload with such jobs is left to the relay.
+        """
+        self._dropped += 1
+        if self._dropped > MOST_IN_FLIGHT // 2:
+            self._want(self._wanted - names)
+
+    def _direct_changed(self) -> None:
+        self._dropped = 0
+        for caller in (*self._relayed, *self._directly):
+            caller.anonymous = not self._direct.needs_login
+        self._hand_over()
+        self._on_change()
+
+    def _relay_changed(self) -> None:
+        if self._relay.problem:  # their parts are being lost, and so would their clients' wills be
+            for exchange in list(self._relayed[0].jobs.values()):
+                if exchange.workload and exchange.workload.streams:
+                    self._intake.cancel(exchange)
+        self._on_change()
+
+    def _hand_over(self) -> None:
+        """A workload's new way is open for a while before its old one closes."""
+
+        async def listen_to(names: set[str]) -> None:
+            await self._direct.listen_to(topics.jobs_filter(self._node, name) for name in names)
+
+        async def hand_over(before: set[str]) -> None:
+            await listen_to(before | self._wanted)
+            await asyncio.sleep(_HANDOVER_S)
+            self._skip(self._wanted)
+            await listen_to(self._wanted)
+            await asyncio.sleep(_HANDOVER_S)
+            self._copies = None
+
+        if self._handover:
+            self._handover.cancel()
+        before = self._skipped
+        self._skip(before & self._wanted if self._direct.connected else set())
+        if self._direct.connected:
+            self._copies = Counter() if self._copies is None else self._copies
+            self._handover = asyncio.create_task(hand_over(before))
+        else:
+            self._copies = None
+
+    def _skip(self, names: set[str]) -> None:
+        self._skipped = names
+        self._relay.skip(names)
+
+    def _is_copy(self, topic: str, way: int) -> bool:
+        """The two ways count +1 and -1, so a message's second coming undoes its first."""
+        if self._copies is None:
+            return False
+        self._copies[topic] += way
+        return self._copies[topic] * way <= 0
+
+    def _from_broker(self, link: Link, message: MQTTMessage) -> None:
+        topic, payload = message.topic, message.payload
+        if not (message.retain or len(payload) > DIRECT_BYTES or self._is_copy(topic, +1)):
+            self._intake.receive(topic, payload, self._directly[message.qos])
+
+    def _from_relay(self, kind: str, topic: str, size: int) -> Exchange | None:
+        if kind == kinds.RETAINED:
+            self._metrics.ignored("retained")
+            log.warning("not running the retained request at %r: clear it", topic)
+        elif kind == kinds.DOUBT:
+            asyncio.get_running_loop().call_later(pools.VOUCH_AFTER_S, self._vouch)
+        elif topics.node_of(topic) != self._node:
+            return self._intake.begin(topic, size, self._from_pool[int(kind)])
+        elif size > DIRECT_BYTES:
+            direct = self._wanted.intersection(topic.split("/")[3:4])
+            if direct and kind != "0":
+                self._note_dropped(direct)
+            refusal = _OUT_OF_ORDER if direct & self._in_order else None
+            return self._intake.begin(topic, size, self._relayed[int(kind)], refusal)
+        elif not self._is_copy(topic, -1):
+            return self._intake.begin(topic, size, self._relayed[int(kind)])
+        return None
+
+    def _reply_directly(self, qos: int, topic: str, payload: Payload) -> None:
+        if (
+            self._direct.connected
+            and not isinstance(payload, Spool)
+            and len(payload) <= DIRECT_BYTES
+        ):
+            self._direct.publish(topic, payload, qos)
+        else:
+            self._relay.publish(qos, topic, payload)
+
+    def _vouch(self) -> None:
+        """Clients cannot tell which member has a job. They give up on those that none claims."""
+        for job_id, exchange in self._from_pool[0].jobs.items():
+            exchange.caller.send(topics.result_topic(exchange.node, job_id, pools.PENDING), b"")
+
+
+def _by_qos(
+    send: Callable[[int, str, Payload], None], like: Caller | None = None, *, pooled: bool = False
+) -> list[Caller]:
+    """They share their jobs, since a cancellation may come by another way than its job did."""
+    jobs, holds = (like.jobs, like.holds) if like else ({}, {})
+    sends = (functools.partial(send, qos) for qos in range(3))
+    return [Caller(each, None, pooled, jobs, holds, anonymous=True) for each in sends]
+
+
+def _goes_directly(workload: Workload) -> bool:
+    """Steps of a state must all take one way, so those that may be large take the relay's."""
+    config = workload.terms.config
+    values = total_values(workload.inputs)
+    may_be_large = config.image or values * _JSON_BYTES_PER_VALUE > DIRECT_BYTES
+    return config.critical and not (config.state and may_be_large) and not workload.streams
+
+
+def _identifier(node: str, credentials: Credentials) -> str:
+    """Fixed, so that the broker drops a dead session and sends its will before a new one speaks.
+
+    Whoever connects with the same id throws the daemon off, so it rests on the daemon's secret.
+    """
+    key_file = credentials.key_file or credentials.cert_file
+    secret = (credentials.password or "").encode() or (key_file and Path(key_file).read_bytes())
+    if not secret:
+        return f"schedd-{node}"
+    return (
+        f"schedd-{node}.{hashlib.scrypt(secret, salt=node.encode(), n=2**12, r=8, p=1)[:8].hex()}"
+    )

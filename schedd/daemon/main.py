@@ -1,0 +1,211 @@
+"""Puts the daemon together, and takes it through its states: starting, ready, draining."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import logging
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+
+import uvloop
+
+from schedd.admission.supply import Supply
+from schedd.config import Config
+from schedd.daemon.control.deployment import Deployment
+from schedd.daemon.control.discovery import survey
+from schedd.daemon.control.reconciler import Rollout
+from schedd.daemon.frontend.frontends import Doors
+from schedd.daemon.telemetry.http import serve_http
+from schedd.daemon.telemetry.metrics import Metrics
+from schedd.daemon.telemetry.state_metrics import StateMetrics
+from schedd.daemon.telemetry.status import build_status, shortfalls, summarize, why_no_jobs
+from schedd.daemon.workers.draining import drain
+from schedd.devices.mig.remote_apply import Loan, taking_loans
+from schedd.devices.partitions.acquire import claim_device
+from schedd.devices.readings import GpuReadings
+from schedd.errors import ScheddError
+from schedd.protocol.messages import Failure, Reason
+from schedd.protocol.status import Reload, State
+from schedd.scheduler.clock import LoopClock
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.system.descriptors import lift_descriptor_limit, reserve_descriptors
+from schedd.system.notify import Notifier
+
+log = logging.getLogger(__name__)
+_REVIEW_S = 1
+_CLAIM_S = 600  # for changing MIG and probing, each step of which has a timeout of its own
+
+
+def serve(config: Config, read_again: Callable[[], Config]) -> None:
+    config.check_has_workloads()
+    notifier, hang_up = Notifier(), asyncio.Event()
+    notifier.extend_timeout(_CLAIM_S)
+    # Until the event loop takes the signals over.
+    signal.signal(signal.SIGHUP, lambda *_: hang_up.set())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # the command held it back
+    sys.setswitchinterval(50e-6)  # the loop waits this long for a thread that serves a scrape
+    lift_descriptor_limit()
+    reserve_descriptors()
+
+    async def run(supply: Supply) -> None:
+        await Daemon(config, read_again, notifier, hang_up).run(supply)
+
+    with claim_device(config) as partitions:
+        uvloop.run(run(survey(config, partitions, measure=True)))
+
+
+class Daemon:
+    def __init__(
+        self,
+        config: Config,
+        read_again: Callable[[], Config],
+        notifier: Notifier,
+        hang_up: asyncio.Event,
+    ) -> None:
+        self._config = config  # as at the start, which holds for all that a reload cannot change
+        self._read_again = read_again
+        self._notifier = notifier
+        self._hang_up = hang_up
+        self._loans: deque[Loan] = deque()
+        self._dispatcher = Dispatcher(LoopClock())
+        self._metrics = Metrics()
+        self._doors = Doors(config, self._dispatcher, self._metrics, self._changed)
+        self._rollout = Rollout(self._dispatcher, self._doors, self._metrics, self._changed)
+        self._reload: Reload | None = None
+        self._draining = False
+        self._announced: State | None = None
+
+    async def run(self, supply: Supply) -> None:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._hang_up.set)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(asyncio.create_task(self._notifier.keep_beating()).cancel)
+            await self._open_doors(stack)
+            working = asyncio.create_task(self._work(supply))
+            others = [asyncio.create_task(self._keep_reviewing()), asyncio.create_task(stop.wait())]
+            done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
+            self._close_doors()
+            for task in (working, *others):
+                task.cancel()
+            await asyncio.wait([working, *others])
+            await drain(lambda: self._doors.open_jobs > 0)
+            for task in done:
+                task.result()
+
+    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+        config, registry = self._config, self._metrics.registry
+        self._metrics.describe(config)
+        registry.register(
+            StateMetrics(lambda: self._rollout.deployment, lambda: self._state == "ready")
+        )
+        if (index := config.device.gpu_index) is not None:
+            registry.register(stack.enter_context(contextlib.closing(GpuReadings(index))))
+            if config.device.split == "mig":
+                await stack.enter_async_context(taking_loans(index, self._take_loan))
+        journal = self._dispatcher.journal
+        stack.enter_context(
+            serve_http(config.metrics.address, registry, self._why_unready, journal)
+        )
+        await self._doors.open(stack)
+        stack.push_async_callback(self._rollout.close)
+        self._changed()
+
+    def _close_doors(self) -> None:
+        self._draining = True
+        self._notifier.stopping()
+        self._doors.refuse_all(Failure("refused", Reason.DRAINING, "schedd is shutting down"))
+        self._changed()
+
+    def _take_loan(self, loan: Loan) -> None:
+        self._loans.append(loan)
+        self._hang_up.set()
+
+    async def _work(self, supply: Supply) -> None:
+        await self._rollout.deploy(self._config, supply)
+        self._log_deployment(None)
+        gc.freeze()  # what exists now lasts, so collections need not walk it
+        for number in itertools.count(1):
+            self._changed()
+            self._notifier.ready()  # with or without the broker, since the socket serves
+            await self._rollout.tidy()
+            await self._hang_up.wait()
+            loan = self._loans.popleft() if self._loans else None
+            if not self._loans:
+                self._hang_up.clear()
+            began_ns = time.monotonic_ns()
+            self._notifier.reloading()
+            problem, warnings = await self._try_reload(loan)
+            self._reload = Reload(number, problem, began_ns, warnings)
+            self._metrics.reloaded(rejected=problem is not None)
+            if loan:
+                loan.close(problem)
+
+    async def _try_reload(self, loan: Loan | None) -> tuple[str | None, tuple[str, ...]]:
+        """Returns why the old config stays, or else what the new one gives up."""
+        log.info("reloading the config")
+        old = self._rollout.deployment
+        try:
+            await self._rollout.reload(await asyncio.to_thread(self._read_again), loan)
+        except Exception as error:  # whatever it is, the old config must go on serving
+            known = isinstance(error, ScheddError)
+            log.error("keeping the old config: %s", error, exc_info=not known)
+            return str(error) if known else repr(error), ()
+        warnings = self._log_deployment(old)
+        log.info("the new config is in force")
+        return None, warnings
+
+    def _log_deployment(self, old: Deployment | None) -> tuple[str, ...]:
+        deployment = self._rollout.deployment
+        assert deployment is not None
+        for name, workload in deployment.workloads.items():
+            log.info("%s", summarize(workload, deployment.predicted_ms.get(name)))
+        warnings = tuple(shortfalls(deployment, old))
+        for warning in warnings:
+            log.warning("%s", warning)
+        return warnings
+
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(_REVIEW_S)
+            if (deployment := self._rollout.deployment) and deployment.review():
+                broken = deployment.broken.values()
+                log.warning("%s", "; ".join(broken) or "every promise holds again")
+                self._changed()
+            elif self._state != self._announced:  # the socket's file comes and goes unannounced
+                self._changed()
+
+    @property
+    def _state(self) -> State:
+        if self._draining:
+            return "draining"
+        if not self._rollout.deployment or (self._doors.problem and self._announced == "starting"):
+            return "starting"
+        whole = not any(map(why_no_jobs, self._rollout.serving.values()))
+        return "ready" if whole and not self._doors.problem else "degraded"
+
+    def _why_unready(self) -> str | None:
+        if self._state == "ready":
+            return None
+        serving = self._rollout.serving.items()
+        problems = [f"{name}: {why}" for name, w in serving if (why := why_no_jobs(w))]
+        return "\n".join(filter(None, [self._state, self._doors.problem, *problems]))
+
+    def _changed(self) -> None:
+        state, config = self._state, self._config
+        if state != self._announced:
+            log.info("node %s is %s (broker %s)", config.node, state, config.broker.url)
+            self._announced = state
+        notes = (self._why_unready() or state).splitlines()
+        if self._reload and self._reload.problem:
+            notes.append(f"reload rejected: {self._reload.problem}")
+        self._notifier.status("; ".join(notes))
+        status = build_status(state, self._rollout.deployment, self._reload)
+        status.metrics = f"http://{config.metrics.address}"
+        self._doors.publish_status(status)

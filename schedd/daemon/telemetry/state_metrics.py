@@ -1,0 +1,112 @@
+"""Prometheus metrics of state, read from the deployment at each scrape."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from schedd.admission.units import METRIC_UNITS
+from schedd.daemon.control.deployment import Deployment
+from schedd.daemon.telemetry.status import why_no_jobs
+from schedd.scheduler.holds import Holds
+from schedd.scheduler.workload import Workload
+
+_Reading = Callable[[Deployment, Workload], float | None]
+
+
+def _seconds(ms: float | None) -> float | None:
+    return None if ms is None else ms / 1e3
+
+
+# A name that ends in _total is a counter's. A reading of None leaves the series out.
+_PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
+    "workload_ready": ("1 while it can take jobs.", lambda _, w: not why_no_jobs(w)),
+    "workload_taken_out": ("1 while it rests for failing.", lambda d, w: d.is_taken_out(w)),
+    "jobs_waiting": ("Jobs in its queue.", lambda _, w: len(w.waiting)),
+    "deadline_seconds": ("Its deadline.", lambda _, w: _seconds(w.terms.config.deadline_ms)),
+    "predicted_latency_seconds": (
+        "Its worst latency, by the run times of now.",
+        lambda d, w: _seconds(d.predicted_ms.get(w.name)),
+    ),
+    "promise_made": (
+        "0 if it is critical, but its policy promises no latency.",
+        lambda d, w: w.name in d.predicted_ms if w.terms.config.critical else None,
+    ),
+    "promise_kept": (
+        "1 while its worst latency is within its deadline.",
+        lambda d, w: w.name not in d.broken if w.name in d.predicted_ms else None,
+    ),
+    "slowdown_ratio": ("Its recent run time over its run time alone.", Deployment.slowdown),
+    "bandwidth_limit_bytes_per_second": (
+        "The least of its cap and what is left of its pool.",
+        lambda _, w: min((each.gbps * 1e9 for each in w.terms.allowances), default=None),
+    ),
+    "memory_traffic_bytes_total": ("Estimated off-chip bytes.", lambda _, w: w.bytes_moved),
+    "paused_seconds_total": ("Time that its jobs were paused.", lambda _, w: w.paused_ns / 1e9),
+    "throttled_seconds_total": ("Time held for bandwidth.", lambda _, w: w.throttled_ns / 1e9),
+    "worker_restarts_total": ("Times that its worker was replaced.", lambda _, w: w.restarts),
+    "tokens_total": ("Parts that it streamed.", lambda _, w: w.parts if w.streams else None),
+    "states": (
+        "Clients' states held.",
+        lambda _, w: len(w.states) if w.terms.config.state else None,
+    ),
+    "jobs_foreseen_total": (
+        "Jobs whose way was cleared before they came.",
+        lambda _, w: w.foreseen if w.terms.config.critical else None,
+    ),
+    "no_shows_total": (
+        "Times that its way was cleared and no job came.",
+        lambda _, w: w.no_shows if w.terms.config.critical else None,
+    ),
+    "hold_overruns_total": (
+        "Holds cut off at their declared time.",
+        lambda _, w: w.executor.overruns if isinstance(w.executor, Holds) else None,
+    ),
+}
+
+
+class StateMetrics:
+    def __init__(
+        self, deployment: Callable[[], Deployment | None], is_ready: Callable[[], bool]
+    ) -> None:
+        self._deployment = deployment
+        self._is_ready = is_ready
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("schedd_ready", "1 while all is served.", self._is_ready())
+        if deployment := self._deployment():
+            yield from _workloads(deployment)
+            yield from _partitions(deployment)
+
+
+def _workloads(deployment: Deployment) -> Iterator[Metric]:
+    admitted = GaugeMetricFamily("schedd_workload_admitted", "0 if left out.", labels=["workload"])
+    for name in deployment.config.workloads:
+        admitted.add_metric([name], name in deployment.workloads)
+    yield admitted
+    for metric, (meaning, read) in _PER_WORKLOAD.items():
+        kind = CounterMetricFamily if metric.endswith("_total") else GaugeMetricFamily
+        family = kind(f"schedd_{metric}", meaning, labels=["workload"])
+        for name, workload in deployment.workloads.items():
+            if (value := read(deployment, workload)) is not None:
+                family.add_metric([name], value)
+        yield family
+
+
+def _partitions(deployment: Deployment) -> Iterator[Metric]:
+    labels = ["partition", "kind", "policy", "graphics", "isolates"]
+    layout = GaugeMetricFamily("schedd_partition_units", "Its SMs or cores.", labels=labels)
+    for name, capacity in deployment.admission.supply.capacities.items():
+        p, policy = capacity.partition, deployment.config.policy_name(name)
+        values = [name, p.kind, policy, str(p.graphics).lower(), ",".join(p.isolates)]
+        layout.add_metric(values, capacity.units)
+    yield layout
+    for budget, (unit, scale) in METRIC_UNITS.items():
+        for side in ("used", "limit"):
+            meaning = f"The {budget} budget: {'reserved' if side == 'used' else 'available'}."
+            name = f"schedd_budget_{budget}_{side}_{unit}"
+            family = GaugeMetricFamily(name, meaning, labels=["partition"])
+            for partition, uses in deployment.uses.items():
+                for use in uses:
+                    if use.budget == budget:
+                        family.add_metric([partition], getattr(use, side) * scale)
+            yield family

@@ -1,0 +1,149 @@
+"""Puts the daemon's state into the status message and the log. Pure."""
+
+import math
+import operator
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from schedd.admission.supply import Capacity
+from schedd.config import WorkloadConfig
+from schedd.daemon.control.deployment import Deployment
+from schedd.protocol.status import Execution, PartitionStatus, Reload, State, Status, WorkloadStatus
+from schedd.scheduler.workload import Workload
+
+_PAUSING = {
+    "none": "never paused",
+    "gates": "paused by gates",
+    "host": "paused from the host",
+    "signal": "paused by SIGSTOP",
+    "between_jobs": "paused only between jobs",
+}
+_WEAKER = {
+    "deadline_ms": operator.gt,
+    **dict.fromkeys(["rate_hz", "sources", "burst", "jitter_ms", "run_ms"], operator.lt),
+}
+
+
+def build_status(state: State, deployment: Deployment | None, reload: Reload | None) -> Status:
+    if deployment is None:
+        return Status(state)
+    config, supply = deployment.config, deployment.admission.supply
+    return Status(
+        state,
+        config.device.id,
+        {name: _partition(c, config.policy_name(name)) for name, c in supply.capacities.items()},
+        {name: _workload(name, deployment) for name in config.workloads},
+        reload,
+    )
+
+
+def why_no_jobs(workload: Workload) -> str | None:
+    """None while it takes jobs."""
+    if workload.closed:
+        return workload.closed.detail
+    return None if workload.executor else workload.problem or "it has no worker"
+
+
+def why_no_promise(name: str, deployment: Deployment) -> str | None:
+    """Of an admitted workload. None if it has a promise, or is not critical."""
+    if name in deployment.predicted_ms or not deployment.config.workloads[name].critical:
+        return None
+    policy = deployment.config.policy_name(deployment.workloads[name].partition.name)
+    return f'no latency is promised under policy "{policy}"'
+
+
+def shortfalls(new: Deployment, old: Deployment | None) -> Iterator[str]:
+    """What it does not serve or promise, and where it promises less than the one before."""
+    for name, refusal in new.admission.refused.items():
+        yield f"{name} is left out: {refusal}"
+    for name in new.workloads:
+        if why := why_no_promise(name, new):
+            yield f"{name}: {why}"
+    if old is None:
+        return
+    for name in old.predicted_ms:
+        was, now = old.config.workloads[name], new.config.workloads.get(name)
+        if not (now and now.critical):
+            yield f"{name}: its promise ends, as it is {'not critical' if now else 'removed'}"
+        elif name in new.predicted_ms and (changes := ", ".join(_weaker_terms(was, now))):
+            yield f"{name}: its promise is weaker: {changes}"
+
+
+def _weaker_terms(was: WorkloadConfig, now: WorkloadConfig) -> Iterator[str]:
+    """A promise is a deadline, which is kept for jobs that come as declared."""
+    for key, weaker in _WEAKER.items():
+        before, after = getattr(was, key), getattr(now, key)
+        if before is not None and after is not None and weaker(after, before):
+            yield f"{key} went from {before:g} to {after:g}"
+
+
+def summarize(workload: Workload, predicted_ms: float | None) -> str:
+    parts = [f"partition {workload.partition.name}"]
+    if how := _execution(workload):
+        parts[0] += f" ({how.sms} SMs)" if how.sms else ""
+        parts += [
+            f"{workload.typical_ns / 1e6:.2f} ms a job on {how.device}",
+            "graph replay" if how.launch == "graph" else "eager",
+            _PAUSING[how.pausing] + (f" within {how.blocking_ms:g} ms" if how.blocking_ms else ""),
+        ]
+        parts[-1] += f" ({how.note})" if how.note else ""
+    if predicted_ms:
+        parts.append(
+            f"worst latency {predicted_ms:.3g} of {workload.terms.config.deadline_ms:g} ms"
+        )
+    return f"{workload.name}: {', '.join(parts)}"
+
+
+def _execution(workload: Workload) -> Execution | None:
+    how = workload.execution
+    if how is None or workload.terms.gated:
+        return how
+    note = how.note if how.launch == "eager" and how.sms else None  # others are about pausing
+    return replace(how, pausing="none", pause_points=None, blocking_ms=None, note=note)
+
+
+def _partition(capacity: Capacity, policy: str) -> PartitionStatus:
+    partition = capacity.partition
+    return PartitionStatus(
+        kind=partition.kind,
+        policy=policy,
+        graphics=partition.graphics,
+        isolates=partition.isolates,
+        sms=None if partition.cores else capacity.units,
+        cores=partition.cores,
+        profile=partition.instance.profile if partition.instance else None,
+        uuid=partition.instance.uuid if partition.instance else None,
+    )
+
+
+def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
+    config = deployment.config.workloads[name]
+    status = WorkloadStatus(
+        kind=config.kind,
+        class_=config.class_,
+        ready=False,
+        rate_hz=config.rate_hz,
+        deadline_ms=config.deadline_ms,
+    )
+    if (workload := deployment.workloads.get(name)) is None:
+        return replace(status, problem=f"left out: {deployment.admission.refused[name]}")
+    predicted_ms = deployment.predicted_ms.get(name)
+    unkept = deployment.broken.get(name) or why_no_promise(name, deployment)
+    return replace(
+        status,
+        ready=not why_no_jobs(workload),
+        partition=workload.partition.name,
+        run_ms=round(workload.typical_ns / 1e6, 3),
+        predicted_ms=round(predicted_ms, 3) if predicted_ms and predicted_ms < math.inf else None,
+        promise_kept=name not in deployment.broken if predicted_ms else None,
+        inputs=workload.signature.inputs,
+        sizes=workload.signature.sizes,
+        stateful=bool(config.state),
+        streams=workload.streams,
+        outputs=dict(workload.outputs),
+        execution=_execution(workload),
+        worker_pid=workload.worker_pid,
+        problem=why_no_jobs(workload) or unkept,
+        taken_out=deployment.is_taken_out(workload),
+    )

@@ -1,0 +1,34 @@
+"""Waiting for open jobs, for a bounded time."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+
+from schedd.protocol.messages import Failure, Reason
+from schedd.scheduler.workload import Workload
+from schedd.system import watchdog
+
+DRAIN_S = 10
+
+
+async def drain(has_jobs: Callable[[], bool], most_s: float = DRAIN_S) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with watchdog.timeout(most_s):
+            while has_jobs():
+                await asyncio.sleep(0.01)
+
+
+async def drain_jobs(workloads: Collection[Workload], most_s: float = DRAIN_S) -> None:
+    await drain(lambda: any(w.running or w.waiting for w in workloads), most_s)
+
+
+@contextlib.contextmanager
+def closed(workloads: Collection[Workload], why: str) -> Iterator[None]:
+    """In the block, open jobs go on and new ones are refused."""
+    for workload in workloads:
+        workload.closed = Failure("refused", Reason.DRAINING, why)
+    try:
+        yield
+    finally:
+        for workload in workloads:
+            workload.closed = None

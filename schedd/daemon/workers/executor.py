@@ -1,0 +1,208 @@
+"""The daemon's end of one workload's socket and slot."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from schedd.protocol.messages import Failure, Lent, Reason
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.executor import Executor
+from schedd.scheduler.job import Job
+from schedd.scheduler.workload import Workload
+from schedd.tensors import Arrays
+from schedd.worker import messages
+from schedd.worker.messages import Answer, Done, Expect, Failed, Load, Part, Ready, Run, Stage, Warm
+from schedd.worker.slot import Signals, Slot, new_slot_file
+
+_MOST_HINTS = 16
+_LENT_BYTES = 1 << 20
+
+
+class Channel(Executor):
+    def __init__(
+        self,
+        workload: Workload,
+        dispatcher: Dispatcher,
+        on_lost: Callable[[str | None], None],
+        send_signal: Callable[[signal.Signals], None],
+    ) -> None:
+        self._socket, self.far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        self._packet = memoryview(bytearray(messages.MAX_BYTES))
+        self.slot_descriptor = new_slot_file()
+        self._signals = Signals(self.slot_descriptor)
+        self._workload = workload
+        self._dispatcher = dispatcher
+        self._on_lost = on_lost
+        self._send_signal = send_signal
+        self._slot: Slot | None = None
+        self._by_signal = False
+        self._hints = 0  # sent since the worker last answered
+        self._borrowers = 0  # of the outputs, which the next job would overwrite
+        self._batch: list[Job] = []
+        self._singly: list[Arrays | Failure] | None = None  # results so far, of a batch that failed
+        self._awaited: asyncio.Future[Answer] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+
+    async def ask(self, command: Load | Warm) -> Answer:
+        self._awaited = self._loop.create_future()
+        self._send(command)
+        return await self._awaited
+
+    def attach(self, ready: Ready) -> None:
+        self._slot = Slot(self.slot_descriptor, ready.layout, lazily=True)
+        rows = range(self._workload.batches[-1])
+        self._rows = [self._slot.outputs(ready.outputs, row) for row in rows]
+        self._overlaps = ready.overlaps
+        self.can_pause = ready.execution.pausing in ("gates", "host", "signal")
+        self._by_signal = ready.execution.pausing == "signal"
+
+    def start(self, job: Job) -> None:
+        self._batch = [job, *job.riders]
+        if job.state and job.state.pending:  # where to read depends on whether that result is sent
+            job.state.on_settled = self._start_again
+        elif not self._borrowers:
+            self._run(self._batch, self._workload.variant_of(job))
+
+    def set_paused(self, paused: bool) -> None:
+        if self._by_signal:
+            self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+        else:
+            self._signals.set(Signals.GATE, not paused)
+
+    def cancel(self) -> None:
+        self._signals.set(Signals.CANCEL, True)
+
+    def look_ahead(self, job: Job) -> None:
+        if self._overlaps and job.request.shared_inputs and not self._workload.brief:
+            self._hint(Stage(job.number, job.request.variant, dict(job.request.shared_inputs)))
+
+    def stand_by(self, spin_at_ns: float | None, until_ns: float) -> None:
+        if self._workload.polls:
+            self._signals.set(Signals.EXPECTING, True)
+            self._hint(Expect(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
+
+    def stand_down(self) -> None:
+        self._signals.set(Signals.EXPECTING, False)
+
+    def stop_listening(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+
+    def close(self) -> None:
+        self._socket.close()
+        self.far_end.close()
+        os.close(self.slot_descriptor)
+
+    def _run(self, jobs: list[Job], variant: int) -> None:
+        assert self._slot is not None
+        for row, each in enumerate(jobs):
+            self._slot.write(each.request.inputs, row)
+        job, workload, state = jobs[0], self._workload, jobs[0].state
+        if workload.streams:
+            self._signals.set(Signals.CANCEL, False)
+        command = Run(
+            job.number,
+            variant,
+            [dict(each.request.shared_inputs) for each in jobs],
+            job.pausable,
+            workload.brief,
+            workload.polls and workload.waiting.head is not None,
+            state.place if state and state.steps and not job.request.options.reset else None,
+            state.spare if state else None,
+            job.request.params if workload.streams and not job.trial else None,
+        )
+        self._send(command)
+
+    def _hint(self, command: Expect | Stage) -> None:
+        """Few enough that a worker which has stopped reading leaves room for a job."""
+        if self._hints < _MOST_HINTS:
+            self._hints += 1
+            self._send(command)
+
+    def _send(self, command: messages.Command) -> None:
+        try:
+            self._socket.send(messages.encode(command))
+        except ConnectionError:  # `_receive` reports the loss
+            pass
+        except OSError as error:
+            self._loop.call_soon(self._on_lost, f"could not be sent its job ({error.strerror})")
+
+    def _receive(self) -> None:
+        if not self._workload.critical and self._dispatcher.hush.holds():
+            return
+        try:
+            size = self._socket.recv_into(self._packet)
+        except ConnectionError:
+            size = 0
+        if not size:
+            self.stop_listening()
+            self._on_lost(None)
+            return
+        self._hints = 0
+        answer = messages.decode_answer(self._packet[:size])
+        if self._slot is None:
+            if self._awaited and not self._awaited.done():
+                self._awaited.set_result(answer)
+        elif isinstance(answer, Part):
+            self._dispatcher.part(self._workload, answer.payload)
+        elif isinstance(answer, Failed) and answer.fatal:
+            self._on_lost(f"lost its CUDA context ({answer.detail.splitlines()[0]})")
+        else:
+            assert isinstance(answer, Done | Failed)
+            self._finish(answer)
+
+    def _finish(self, answer: Done | Failed) -> None:
+        if self._singly is not None:
+            result = self._result(answer)
+            kept = (
+                result if isinstance(result, Failure) else {n: a.copy() for n, a in result.items()}
+            )
+            self._singly.append(kept)
+        elif len(self._batch) == 1:
+            self._end(self._result(answer))
+            return
+        elif isinstance(answer, Done):
+            self._end(*self._rows[: len(self._batch)])
+            return
+        else:  # one job's fault must not be the others'
+            self._singly = []
+        if len(self._singly) < len(self._batch):
+            self._run([self._batch[len(self._singly)]], 0)
+        else:
+            self._end(*self._singly)
+
+    def _end(self, *results: Arrays | Failure) -> None:
+        self._batch, self._singly = [], None
+        self._dispatcher.finish(self._workload, *map(self._lend_if_large, results))
+
+    def _lend_if_large(self, result: Arrays | Failure) -> Arrays | Failure:
+        if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < _LENT_BYTES:
+            return result
+        lent = Lent(result)
+        lent.keep = self._keep
+        return lent
+
+    def _keep(self) -> Callable[[], None]:
+        self._borrowers += 1
+        return self._give_back
+
+    def _give_back(self) -> None:
+        self._borrowers -= 1
+        self._start_again()
+
+    def _start_again(self) -> None:
+        if self._batch and self._workload.executor is self:
+            self.start(self._batch[0])
+
+    def _result(self, answer: Done | Failed) -> Arrays | Failure:
+        assert self._slot is not None
+        if isinstance(answer, Failed):
+            if answer.bad_input:
+                return Failure("refused", Reason.BAD_INPUT, answer.detail)
+            return Failure("failed", Reason.MODEL_ERROR, answer.detail)
+        if answer.outputs is None:
+            return self._rows[0]
+        return (self._slot.spilled if answer.spilled else self._slot.outputs)(answer.outputs)

@@ -1,0 +1,164 @@
+"""One worker process, from its start to its end."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from schedd.daemon.workers.executor import Channel
+from schedd.daemon.workers.specs import Assignment
+from schedd.errors import ScheddError
+from schedd.protocol.messages import Failure, Reason
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.job import Job
+from schedd.scheduler.workload import Workload
+from schedd.system import processes
+from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Setup, Warm
+from schedd.worker.runner import GatesUnusable
+
+MODULE = "schedd.worker"
+_STOP_GRACE_S = 3.0
+_WATCH_S = 0.25
+_CORES_TO_SPARE = 4  # with fewer, polling would take the one that a client or the broker needs
+
+
+class WorkerProcess:
+    def __init__(
+        self, assignment: Assignment, workloads: Mapping[str, Workload], dispatcher: Dispatcher
+    ) -> None:
+        self._assignment = assignment
+        self._dispatcher = dispatcher
+        self._process: processes.Child | None = None
+        self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._channels: Mapping[Workload, Channel] = {
+            w: Channel(w, dispatcher, self._lose, self._send_signal) for w in workloads.values()
+        }
+        self.suspects: set[Workload] = set()  # those at work when it was lost
+
+    async def load(self) -> None:
+        pairs = [(c.far_end.fileno(), c.slot_descriptor) for c in self._channels.values()]
+        setup = Setup(pairs, self._assignment.cores, self._assignment.green)
+        self._process = processes.Child(
+            MODULE,
+            msgspec.json.encode(setup).decode(),
+            fds=[descriptor for pair in pairs for descriptor in pair],
+            env=self._assignment.environment,
+            on_death=signal.SIGKILL if setup.cores else signal.SIGTERM,  # to open its gates
+        )
+        self._exit_watch = asyncio.create_task(self._notice_exit(self._process))
+        for channel in self._channels.values():
+            channel.far_end.close()
+        for workload in self._channels:
+            await self._ask(workload, self._assignment.loads[workload.name])
+
+    async def warm(self) -> dict[str, Ready]:
+        """No workload serves until all are warm: a capture would disturb its neighbour's jobs."""
+        assert self._process is not None
+        answers = {workload: await self._ask(workload, Warm()) for workload in self._channels}
+        polls = not self._assignment.cores and len(os.sched_getaffinity(0)) >= _CORES_TO_SPARE
+        readied = {}
+        for workload, ready in answers.items():
+            assert isinstance(ready, Ready)
+            readied[workload.name] = ready
+            workload.signature, workload.outputs = ready.signature, ready.outputs
+            workload.inner_state = ready.inner_state
+            workload.slowest, workload.byte_shares = ready.slowest, ready.byte_shares
+            workload.streams, workload.polls = ready.profile.streams, polls
+            workload.blocking_ms = ready.usual_blocking_ms or ready.execution.blocking_ms
+            workload.batches = self._assignment.loads[workload.name].batches
+            self._channels[workload].attach(ready)
+            workload.execution, workload.worker_pid = ready.execution, self._process.pid
+            workload.profile = workload.profile or ready.profile
+            workload.executor, workload.problem = self._channels[workload], None
+        return readied
+
+    async def watch(self) -> None:
+        """Returns once the process is of no more use, with its jobs answered."""
+        excused: dict[Job, float] = {}  # how much of its run time is not held against it
+        while not self._lost.done():
+            due_ns = time.monotonic_ns() + _WATCH_S * 1e9
+            await asyncio.wait([self._lost], timeout=_WATCH_S)
+            excused = self._look_for_hangs(excused, away_ns=max(0, time.monotonic_ns() - due_ns))
+
+    async def stop(self) -> str:
+        """Ends the process, and says what became of it."""
+        self._lose("was stopped")
+        cause = self._lost.result()
+        if self._process:
+            if cause is None:  # it is on its way out, and a signal would hide why
+                await asyncio.wait([asyncio.create_task(self._process.wait())], timeout=1)
+            await self._process.stop(_STOP_GRACE_S)
+            cause = cause or processes.describe_exit(await self._process.wait())
+        for channel in self._channels.values():
+            channel.close()
+        self._channels = {}
+        return f"its worker {cause}"
+
+    async def _ask(self, workload: Workload, command: Load | Warm) -> Answer:
+        asking = asyncio.ensure_future(self._channels[workload].ask(command))
+        either: list[asyncio.Future[Any]] = [asking, self._lost]
+        self.suspects = {workload}
+        try:
+            with self._dispatcher.loading(workload.partition.name, self._pause_loading):
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+        answer = Failed(await self.stop()) if self._lost.done() else asking.result()
+        if isinstance(answer, GatesBroken):
+            raise GatesUnusable(answer.detail)
+        if isinstance(answer, Failed):
+            model = self._assignment.loads[workload.name].source.model
+            raise ScheddError(f"workloads.{workload.name}: {model}: {answer.detail}")
+        self.suspects = set()
+        return answer
+
+    def _look_for_hangs(self, before: Mapping[Job, float], away_ns: float) -> dict[Job, float]:
+        """While the daemon was away it could read no answer, so that time is excused too."""
+        excused, now = {}, time.monotonic_ns()
+        for workload in self._channels:
+            if job := workload.running:
+                run_ns, limit_s = job.run_ns(now), _hang_limit_s(workload)
+                excused[job] = min(max(before.get(job, 0), job.progress_ns) + away_ns, run_ns)
+                if run_ns - excused[job] > limit_s * 1e9:
+                    cause = f"hung: a job of {workload.name} ran past hang_s = {limit_s:g}"
+                    self._lose(cause, workload)
+        return excused
+
+    async def _notice_exit(self, process: processes.Child) -> None:
+        """Its sockets do not tell, if a fork that has left its process group holds them open."""
+        await process.wait()
+        await asyncio.wait([self._lost], timeout=_WATCH_S)  # its last answers come first
+        self._lose(None)
+
+    def _pause_loading(self, paused: bool) -> None:
+        if self._assignment.cores:
+            self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+        else:
+            for channel in self._channels.values():
+                channel.set_paused(paused)
+
+    def _lose(self, cause: str | None, culprit: Workload | None = None) -> None:
+        if self._lost.done():
+            return
+        at_work = {workload for workload in self._channels if workload.running}
+        self.suspects |= {culprit} if culprit else at_work
+        self._lost.set_result(cause)
+        failure = Failure("failed", Reason.WORKER_LOST, f"its worker {cause or 'ended'}")
+        for workload, channel in self._channels.items():
+            channel.stop_listening()
+            workload.worker_pid = None
+            self._dispatcher.suspend(workload, failure)
+
+    def _send_signal(self, number: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+
+def _hang_limit_s(workload: Workload) -> float:
+    """A hung critical job keeps others' gates shut, so it is given up on sooner."""
+    floor_s = 5 if workload.terms.config.critical else 60
+    return workload.terms.config.hang_s or max(floor_s, 20 * workload.typical_ns / 1e9)

@@ -1,0 +1,101 @@
+"""Decides which worker process runs each model. Pure."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from schedd.config import Config, WorkloadConfig
+from schedd.devices.partitions.layout import Partition, cuda_environment, process_of
+from schedd.devices.partitions.shares import Want
+from schedd.errors import ScheddError
+from schedd.runtimes.base import Source
+from schedd.worker.messages import Load
+
+# Streams that share a hardware queue would wait behind each other's shut gates.
+_HARDWARE_QUEUES = 32
+_MOST_IN_A_PROCESS = 24
+
+
+class Assignment(NamedTuple):
+    """One worker process. It says nothing of rates or ranks, so those change without it."""
+
+    loads: dict[str, Load]
+    cores: tuple[int, ...]
+    green: dict[str, Want]
+    environment: dict[str, str]
+
+    def is_like(self, other: "Assignment") -> bool:
+        """Unlike `==`, this minds the order of a model's inputs and arguments, as the model may."""
+        encode = msgspec.msgpack.encode
+        return self == other and all(
+            encode(x) == encode(other.loads[n]) for n, x in self.loads.items()
+        )
+
+
+def source_of(config: Config, workload: WorkloadConfig) -> Source:
+    assert workload.model is not None
+    kernel = workload.kernel.model_dump(mode="json") if workload.kernel else None
+    signature = workload.signature
+    return Source(
+        workload.model,
+        str(config.model_dir),
+        signature.inputs,
+        workload.args,
+        kernel,
+        sizes=signature.sizes,
+        batched=max(workload.batch or [1]) > 1,
+        half=workload.half,
+        compile=workload.compile,
+        example=workload.example,
+    )
+
+
+def assign(
+    config: Config,
+    partitions: Mapping[str, Partition],
+    models: Mapping[str, tuple[WorkloadConfig, str]],
+) -> list[Assignment]:
+    """`models` gives each one's config and partition."""
+    green = {name: partition.want for name, partition in partitions.items() if partition.want}
+    processes = defaultdict(list)
+    for name, (workload, partition) in models.items():
+        processes[process_of(name, workload, partitions[partition])].append(name)
+
+    assignments = []
+    for names in processes.values():
+        home, loads = partitions[models[names[0]][1]], {}
+        beside_critical = any(models[name][0].critical for name in names)
+        for name in names:
+            workload, partition = models[name]
+            if partition != home.name and not green:
+                raise ScheddError(
+                    f"workloads.{name}.group: it shares a process with {names[0]}, so it must be "
+                    f'on the same partition: set partition = "{home.name}"'
+                )
+            loads[name] = Load(
+                source=source_of(config, workload),
+                partition=partition,
+                # Stream priority means nothing between processes.
+                gives_way=not workload.critical and bool(home.cores or len(names) > 1),
+                without_gates=None if config.device.gates else "device.gates is false",
+                may_fence=beside_critical and not (workload.critical or green or home.cores),
+                batches=tuple(sorted({1, *(workload.batch or ())})),
+                state=workload.state,
+                max_states=workload.state_limit,
+            )
+        environment = cuda_environment(config, home)
+        if home.cores:
+            environment["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the daemon
+            threads = str(len(home.cores))
+            environment |= {"OPENBLAS_NUM_THREADS": threads, "OMP_NUM_THREADS": threads}
+        elif len(names) > _MOST_IN_A_PROCESS:
+            raise ScheddError(
+                f"workloads: {len(names)} would share a GPU process, which has room for "
+                f"{_MOST_IN_A_PROCESS}: use smaller groups, or another split than green"
+            )
+        elif len(names) > 1:
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = str(_HARDWARE_QUEUES)
+        assignments.append(Assignment(loads, home.cores, green, environment))
+    return assignments

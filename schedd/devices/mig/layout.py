@@ -1,0 +1,177 @@
+"""Decides each partition's profile and placement. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from schedd.config import Config, PartitionConfig
+from schedd.devices import MigProfile, Placement
+from schedd.devices.mig import thor
+from schedd.devices.mig.state import WHOLE, GpuInstance, GpuState, Slot
+from schedd.errors import ScheddError
+
+Partitions = Mapping[str, PartitionConfig]
+
+
+class Wish(NamedTuple):
+    profile: MigProfile
+    start: int | None
+
+    def allows(self, placement: Placement | None) -> bool:
+        return self.start is None or (placement is not None and placement.start == self.start)
+
+    @property
+    def slots(self) -> list[Slot]:
+        placements: Sequence[Placement | None] = self.profile.placements or (None,)
+        return [Slot(self.profile, placement) for placement in placements if self.allows(placement)]
+
+
+def wanted_partitions(config: Config) -> Partitions | None:
+    """None where the config wants MIG off, and so the whole GPU for graphics and compute."""
+    return config.partitions if config.device.split == "mig" else None
+
+
+def usable_sms(profile: MigProfile, state: GpuState) -> int:
+    return thor.CUDA_SMS.get(profile.id, profile.sms) if thor.is_thor(state.name) else profile.sms
+
+
+def hangs(profile: MigProfile, state: GpuState) -> bool:
+    return thor.is_thor(state.name) and profile.id in thor.HANGING
+
+
+def choose_profiles(state: GpuState, partitions: Partitions) -> dict[str, Wish]:
+    wishes = {name: _wish(state, name, partition) for name, partition in partitions.items()}
+    drawing = [name for name, wish in wishes.items() if wish.profile.graphics]
+    if len(drawing) > 1:
+        raise ScheddError(
+            f"partitions: {' and '.join(drawing)} each have a graphics profile, but graphics runs "
+            f"on one partition: give the rest one of {_choices(state, graphics=False)}"
+        )
+    if thor.is_thor(state.name):
+        thor.check_together([wish.profile for wish in wishes.values()])
+    for profile, count in Counter(wish.profile for wish in wishes.values()).items():
+        if count > profile.instances:
+            raise ScheddError(
+                f"partitions: {count} need {profile.name}, but {state.name} has room for "
+                f"{profile.instances}: use fewer, or mix {_choices(state)}"
+            )
+    return wishes
+
+
+def place(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, Slot]:
+    """The arrangement that spares the most instances, busy ones first."""
+
+    def cost(slots: tuple[Slot, ...]) -> tuple[int, int]:
+        lost = [old for old in state.instances if not any(new.is_at(old.slot) for new in slots)]
+        return sum(bool(old.processes) for old in lost), len(lost)
+
+    best = min(_arrangements([wish.slots for wish in wishes.values()]), key=cost, default=None)
+    if best is None:
+        needs = "; ".join(
+            f"{name} ({wish.profile.name}) needs "
+            + " or ".join(str(slot.placement or "the whole GPU") for slot in wish.slots)
+            for name, wish in wishes.items()
+        )
+        raise ScheddError(
+            f"partitions: they do not fit on {state.name} together. In memory slices (start:size), "
+            f"{needs}. Move or drop one, or choose among {_choices(state)}"
+        )
+    return dict(zip(wishes, best, strict=True))
+
+
+def match(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, GpuInstance] | None:
+    """Each partition's instance, if the GPU has exactly the wished ones.
+
+    Alike instances go to partitions in the order of their placements, so that every process that
+    reads the same config agrees on them.
+    """
+    free = sorted(state.instances, key=lambda instance: instance.placement or ())
+    found = {}
+    for name, wish in sorted(wishes.items(), key=lambda item: item[1].start is None):
+        for instance in free:
+            ready = instance.profile.id == wish.profile.id and instance.slot.compute == (WHOLE,)
+            if ready and wish.allows(instance.placement):
+                found[name] = instance
+                free.remove(instance)
+                break
+        else:
+            return None
+    return None if free else {name: found[name] for name in wishes}
+
+
+def _arrangements(
+    options: Sequence[Sequence[Slot]], chosen: tuple[Slot, ...] = ()
+) -> Iterator[tuple[Slot, ...]]:
+    if len(chosen) == len(options):
+        yield chosen
+        return
+    for slot in options[len(chosen)]:
+        if not any(_collide(slot.placement, other.placement) for other in chosen):
+            yield from _arrangements(options, (*chosen, slot))
+
+
+def _collide(one: Placement | None, other: Placement | None) -> bool:
+    return one is None or other is None or one.overlaps(other)
+
+
+def _wish(state: GpuState, name: str, partition: PartitionConfig) -> Wish:
+    key = f"partitions.{name}"
+    if partition.graphics and not any(profile.graphics for profile in state.profiles):
+        raise ScheddError(
+            f"{key}.graphics: {state.name} has no MIG profile that can draw: remove the key, or "
+            'set split = "none" or "green"'
+        )
+    if partition.profile:
+        profile = _named(state, key, partition.profile, partition.graphics)
+    elif partition.sms:
+        profile = _smallest(state, key, partition.sms, partition.graphics)
+    else:
+        raise ScheddError(f"{key}: has no size: give sms, or a profile from {_choices(state)}")
+    wish = Wish(profile, partition.placement)
+    if not wish.slots:
+        starts = ", ".join(str(placement.start) for placement in profile.placements)
+        raise ScheddError(
+            f"{key}.placement: {profile.name} cannot start at slice {partition.placement}: "
+            + (f"choose from {starts}" if starts else "remove the key")
+        )
+    return wish
+
+
+def _named(state: GpuState, key: str, name: str, graphics: bool) -> MigProfile:
+    profile = next((profile for profile in state.profiles if profile.name == name), None)
+    if profile is None:
+        raise ScheddError(
+            f"{key}.profile: {state.name} has no profile {name!r}: choose from {_choices(state)}"
+        )
+    if hangs(profile, state):
+        raise ScheddError(f"{key}.profile: {thor.hang_reason(profile)}")
+    if graphics and not profile.graphics:
+        raise ScheddError(
+            f"{key}.graphics: {name} cannot draw: choose from {_choices(state, graphics=True)}"
+        )
+    return profile
+
+
+def _smallest(state: GpuState, key: str, sms: int, graphics: bool) -> MigProfile:
+    preferred = thor.RECOMMENDED if thor.is_thor(state.name) else frozenset()
+
+    def rank(profile: MigProfile) -> tuple[int, bool, int, bool]:
+        special = profile.name != profile.size_name
+        return profile.sms, profile.id not in preferred, profile.memory_mib, special
+
+    kind = True if graphics else None
+    enough = [profile for profile in _usable(state, kind) if usable_sms(profile, state) >= sms]
+    if not enough:
+        raise ScheddError(
+            f"{key}.sms: no {'graphics ' if graphics else ''}profile of {state.name} has {sms} "
+            f"SMs: choose from {_choices(state, kind)}"
+        )
+    return min(enough, key=rank)
+
+
+def _usable(state: GpuState, graphics: bool | None) -> Iterable[MigProfile]:
+    return (p for p in state.profiles if graphics in (None, p.graphics) and not hangs(p, state))
+
+
+def _choices(state: GpuState, graphics: bool | None = None) -> str:
+    return ", ".join(f"{p.name} ({usable_sms(p, state)} SMs)" for p in _usable(state, graphics))

@@ -1,0 +1,112 @@
+"""The steps of a plan. Each prints as what it will do."""
+
+from dataclasses import dataclass
+
+from schedd.devices.mig.state import WHOLE, Slot
+
+
+@dataclass(frozen=True)
+class EnablePersistence:
+    def __str__(self) -> str:
+        return "turn persistence mode on"
+
+
+@dataclass(frozen=True)
+class StopServices:
+    desktop: bool
+
+    def __str__(self) -> str:
+        if self.desktop:
+            return "isolate multi-user.target, and stop the display manager and nvargus-daemon"
+        return "stop nvargus-daemon"
+
+
+@dataclass(frozen=True)
+class AwaitIdle:
+    """Checks, now that the services have stopped, that nothing else was using these."""
+
+    # None for the whole GPU.
+    slots: tuple[Slot, ...] | None
+
+    def __str__(self) -> str:
+        where = "the GPU" if self.slots is None else " and ".join(map(str, self.slots))
+        return f"wait for their processes to leave {where}"
+
+
+@dataclass(frozen=True)
+class StopKeeper:
+    uuid: str
+
+    def __str__(self) -> str:
+        return "stop the keeper"
+
+
+@dataclass(frozen=True)
+class SetMode:
+    enabled: bool
+
+    def __str__(self) -> str:
+        return f"turn MIG mode {'on' if self.enabled else 'off'}"
+
+
+@dataclass(frozen=True)
+class DestroyCompute:
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"destroy the compute instances in {self.slot}"
+
+
+@dataclass(frozen=True)
+class DestroyInstance:
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"destroy GPU instance {self.slot}"
+
+
+@dataclass(frozen=True)
+class CreateInstance:
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"create GPU instance {self.slot}"
+
+
+@dataclass(frozen=True)
+class CreateCompute:
+    slot: Slot
+    slices: int
+
+    def __str__(self) -> str:
+        size = "" if self.slices == WHOLE else f"{self.slices}-slice "
+        return f"create a {size}compute instance in {self.slot}"
+
+
+@dataclass(frozen=True)
+class StartKeeper:
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"start the keeper, which holds a CUDA context on {self.slot}"
+
+
+@dataclass(frozen=True)
+class RestartServices:
+    def __str__(self) -> str:
+        return "start every service that was stopped"
+
+
+Step = (
+    EnablePersistence
+    | StopServices
+    | AwaitIdle
+    | StopKeeper
+    | SetMode
+    | DestroyCompute
+    | DestroyInstance
+    | CreateInstance
+    | CreateCompute
+    | StartKeeper
+    | RestartServices
+)

@@ -1,0 +1,142 @@
+"""The steps from a GPU's present state to a target, in a safe order. Pure.
+
+A rollback is such a transition too, to the target that the GPU was at before.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from schedd.devices.mig import steps, thor
+from schedd.devices.mig.state import GpuInstance, GpuState, Process, Slot
+from schedd.devices.mig.steps import Step
+
+
+@dataclass(frozen=True)
+class Target:
+    enabled: bool
+    slots: tuple[Slot, ...] = ()
+    keeper: bool = False
+    # Otherwise a mode that waits for the next reboot is called off.
+    leave_pending: bool = False
+
+
+class Transition(NamedTuple):
+    steps: list[Step]
+    # Names the processes that the steps would disturb. They must not be taken while it is set.
+    blocked: str | None = None
+
+
+def transition(state: GpuState, target: Target) -> Transition:
+    if state.mode is None:
+        return Transition([])
+    disturbed = [old for old in state.instances if not _survives(old, target)]
+    switches = state.enabled != target.enabled
+    calls_off = state.mode.pending != target.enabled and not target.leave_pending
+    mode = [steps.SetMode(target.enabled)] if switches or calls_off else []
+    teardown, build = _teardown(disturbed, target), _build(state, target, disturbed)
+    scope = None if switches else tuple(old.slot for old in disturbed)
+    if thor.is_thor(state.name):
+        return _thor_order(state, target, scope, teardown, mode, build)
+    return Transition([*teardown, *mode, *build], in_use(state, scope))
+
+
+def in_use(state: GpuState, scope: Iterable[Slot] | None, *, desktop: bool = False) -> str | None:
+    """Names the processes on `scope`, or with None on the whole GPU, that a plan does not end.
+
+    With `desktop`, graphics processes are expected to go with it.
+    """
+
+    def stays(process: Process) -> bool:
+        return process.pid not in state.host.service_pids and not (desktop and process.graphics)
+
+    users = {"the GPU": state.processes} if scope is None else {}
+    for instance in state.instances:
+        if scope is None or any(slot.is_at(instance.slot) for slot in scope):
+            users[str(instance.slot)] = instance.processes
+    busy = [
+        f"{where} is in use by {names}"
+        for where, processes in users.items()
+        if (names := ", ".join(map(str, filter(stays, processes))))
+    ]
+    return f"{'; '.join(busy)}: stop those processes, then run this again" if busy else None
+
+
+def kept_by_keeper(state: GpuState) -> GpuInstance | None:
+    for instance in state.instances:
+        if any(device.uuid == state.host.keeper_uuid for device in instance.devices):
+            return instance
+    return None
+
+
+def _survives(old: GpuInstance, target: Target) -> bool:
+    """Whether the target keeps this GPU instance and every compute instance in it."""
+    return any(
+        new.is_at(old.slot) and Counter(old.slot.compute) <= Counter(new.compute)
+        for new in target.slots
+    )
+
+
+def _teardown(disturbed: list[GpuInstance], target: Target) -> list[Step]:
+    teardown: list[Step] = []
+    for old in disturbed:
+        if old.devices:
+            teardown.append(steps.DestroyCompute(old.slot))
+        if not any(new.is_at(old.slot) for new in target.slots):
+            teardown.append(steps.DestroyInstance(old.slot))
+    return teardown
+
+
+def _build(state: GpuState, target: Target, disturbed: list[GpuInstance]) -> list[Step]:
+    build: list[Step] = []
+    # Small instances made first can take the compute slices that a large one needs.
+    for slot in sorted(target.slots, key=lambda slot: -slot.profile.sms):
+        missing = Counter(slot.compute)
+        if (old := state.instance_at(slot)) is None:
+            build.append(steps.CreateInstance(slot))
+        elif old not in disturbed:
+            missing -= Counter(old.slot.compute)
+        build += [steps.CreateCompute(slot, n) for n in sorted(missing.elements(), reverse=True)]
+    return build
+
+
+def _thor_order(
+    state: GpuState,
+    target: Target,
+    scope: tuple[Slot, ...] | None,
+    teardown: list[Step],
+    mode: list[steps.SetMode],
+    build: list[Step],
+) -> Transition:
+    host, kept = state.host, kept_by_keeper(state)
+    keeper_stays = target.keeper and kept is not None and _survives(kept, target)
+    stop_keeper = [steps.StopKeeper(host.keeper_uuid)] if host.keeper_uuid else []
+    start_keeper = [
+        steps.StartKeeper(slot)
+        for slot in target.slots
+        if target.keeper and slot.profile.id == thor.NEEDS_KEEPER
+    ]
+    if keeper_stays:
+        stop_keeper, start_keeper = [], []
+    if start_keeper:
+        # A first context on the 1g instance can hang once the 2g instance has one.
+        scope = None
+    if not (teardown or build or scope is None):
+        return Transition([*stop_keeper, *mode])
+
+    stops_services = host.desktop or host.camera
+    # Without persistence the driver unloads when the desktop goes.
+    order: list[Step] = [] if state.persistence else [steps.EnablePersistence()]
+    if stops_services:
+        order.append(steps.StopServices(host.desktop))
+    if stops_services and scope != ():
+        order.append(steps.AwaitIdle(scope))
+    order += [*stop_keeper, *teardown, *mode]
+    if target.enabled and not state.enabled:
+        # Turning MIG on can clear it.
+        order.append(steps.EnablePersistence())
+    order += [*build, *start_keeper]
+    if stops_services:
+        order.append(steps.RestartServices())
+    return Transition(order, in_use(state, scope, desktop=host.desktop))

@@ -1,5 +1,0 @@
-"""Raw CUDA kernels: built, read and checked without a GPU."""
-
-from schedd.kernels.check import check_kernel
-
-__all__ = ["check_kernel"]

@@ -1,1 +1,0 @@
-"""What the operator's commands do. `cli` only reads their arguments and prints their results."""

@@ -1,0 +1,112 @@
+"""A process that runs models itself, with no daemon and no broker, as the alternatives do."""
+
+import asyncio
+import contextlib
+import gc
+import pkgutil
+import statistics
+import threading
+import time
+import timeit
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+import torch
+
+from schedd.config import WorkloadConfig
+from schedd.devices.partitions.shares import Want
+from schedd.errors import ScheddError
+from schedd.trials.bench.replay import CpuReplay, Lane, Replay
+from schedd.trials.bench.sender import DIFFERENT_INPUTS, Sender, varied_inputs
+from schedd.trials.bench.setups import Seat
+from schedd.trials.catalog import Table
+from schedd.worker.cuda.context import open_context
+
+_SM_GROUP = 8
+_TIMED_RUNS = 30
+
+
+class Bare(Sender):
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()
+        self._on_gpu = on_gpu
+        self._models: dict[str, tuple[torch.nn.Module, WorkloadConfig]] = {}
+        self._lanes: dict[Seat, Lane] = {}
+        self._replays: dict[str, Replay] = {}
+        self._stop = threading.Event()
+        self._loop: asyncio.Future[list[float]] | None = None
+        torch.set_num_threads(1)
+
+    async def load(self, tables: Mapping[str, Table]) -> None:
+        """Only the weights: running the models now would spoil a daemon's profiling."""
+        for name, table in tables.items():
+            factory = pkgutil.resolve_name(table["model"].removeprefix("python:"))
+            module = factory(**table["args"]).to("cuda" if self._on_gpu else "cpu").eval()
+            self._models[name] = module, WorkloadConfig.model_validate(table)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+    async def prepare(self, name: str, model: str, seat: Seat, varied: bool = True) -> int:
+        """Gives how many SMs it has. Unless `varied`, its input lies in pinned memory already."""
+        module, config = self._models[model]
+        first, *frames = varied_inputs(config.signature, 1 + DIFFERENT_INPUTS * varied)
+        replay: Replay
+        if self._on_gpu:
+            replay, sms = self._lane(seat).capture(module, first), self._lane(seat).context.sms
+        elif seat.eighths:
+            raise ScheddError("green contexts need a GPU")
+        else:
+            replay, sms = CpuReplay(module, first), 0
+
+        async def job(number: int) -> None:
+            for key, array in frames[number % len(frames)].items() if frames else ():
+                replay.inputs[key][...] = array
+            replay.run()
+
+        self._replays[name], self.jobs[name] = replay, job
+        gc.freeze()
+        return sms
+
+    async def replay_ms(self, name: str) -> float:
+        runs = timeit.repeat(self._replays[name].run, number=1, repeat=_TIMED_RUNS)
+        return statistics.median(runs) * 1e3
+
+    async def start(self, names: Sequence[str], in_flight: int) -> None:
+        """Keeps one model busy until `stop`."""
+        assert in_flight == 2
+        (replay,) = (self._replays[name] for name in names)
+
+        def repeat() -> list[float]:
+            finished = []
+            while not self._stop.is_set():
+                replay.keep_busy()
+                finished.append(time.monotonic())
+            replay.drain()
+            return finished[1:]  # the first call waited for nothing
+
+        self._stop.clear()
+        self._loop = asyncio.get_running_loop().run_in_executor(None, repeat)
+
+    async def stop(self) -> list[float]:
+        """When each job ended."""
+        self._stop.set()
+        loop, self._loop = self._loop, None
+        return await loop if loop else []
+
+    def _lane(self, seat: Seat) -> Lane:
+        if seat not in self._lanes:
+            green = {}
+            if seat.eighths:
+                groups = max(1, open_context({}, "").sms * seat.eighths // 8 // _SM_GROUP)
+                green = {"critical": Want(groups * _SM_GROUP), "rest": Want(None)}
+            self._lanes[seat] = Lane(green, "critical" if seat.urgent else "rest", seat.urgent)
+        return self._lanes[seat]
+
+
+@contextlib.asynccontextmanager
+async def bare(on_gpu: bool) -> AsyncIterator[Bare]:
+    agent = Bare(on_gpu)
+    try:
+        yield agent
+    finally:
+        await agent.stop()  # an MPS client must not end with work on the GPU

@@ -1,0 +1,186 @@
+"""The real dispatcher and policies, on a simulated clock and a stand-in for the GPU."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+
+from schedd.policies.base import Ticket
+from schedd.protocol.hold_encoding import Grant
+from schedd.protocol.messages import Failure, Options, Request
+from schedd.protocol.topics import JobId
+from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.executor import Executor
+from schedd.scheduler.holds import Holds
+from schedd.scheduler.job import Job
+from schedd.scheduler.terms import terms_of
+from schedd.scheduler.workload import Workload
+
+MS = 1_000_000
+
+
+class Event:
+    def __init__(self, callback):
+        self.callback = callback
+
+    def cancel(self):
+        self.callback = None
+
+
+class Clock:
+    def __init__(self):
+        self.now, self._events, self._order = 1, [], itertools.count()
+
+    def now_ns(self):
+        return self.now
+
+    def alarm(self, at_ns, callback, exact=False):
+        event = Event(callback)
+        heapq.heappush(self._events, (max(math.ceil(at_ns), self.now), next(self._order), event))
+        return event
+
+    poll_until = alarm
+
+    def stay_awake(self, until_ns):
+        pass
+
+    def run(self):
+        while self._events:
+            at_ns, _, event = heapq.heappop(self._events)
+            if event.callback:
+                self.now = at_ns
+                event.callback()
+
+
+class Model(Executor):
+    """Runs on to its next gate when paused. Whoever starts meanwhile has to wait for that."""
+
+    can_pause = True
+
+    def __init__(self, world, workload, profile):
+        self.world, self.workload, self.clock = world, workload, world.clock
+        self.run_ns = round(profile.back_to_back.high_ms * MS)
+        self.stretch_ns = round(profile.blocking_ms * MS)
+        self.busy_ns, self.ending = 0, None
+        self.batches, self.spins = [], []
+        workload.batches = sorted({1, *(workload.terms.config.batch or ())})
+        workload.byte_shares = [1] * len(workload.batches)
+        workload.executor, workload.blocking_ms = self, profile.blocking_ms
+        workload.note_run(self.run_ns, was_paused=False)
+
+    def start(self, job):
+        self.left_ns = self.run_ns
+        self.batches.append(1 + len(job.riders))
+        self.set_paused(False)
+
+    def stand_by(self, spin_at_ns, until_ns):
+        self.spins.append(spin_at_ns)
+
+    def set_paused(self, paused):
+        now, free_at = self.clock.now, self.world.free_at
+        partition = self.workload.partition.name
+        if not self.workload.running:
+            return
+        if paused:
+            done_ns = max(0, now - self.since_ns)
+            drain_ns = min(self.stretch_ns, self.left_ns - done_ns) if now >= self.since_ns else 0
+            self.left_ns -= done_ns + drain_ns
+            free_at[partition] = max(free_at[partition], now + drain_ns)
+            if self.left_ns:
+                self.ending.cancel()
+        else:
+            if self.ending:
+                self.ending.cancel()
+            self.since_ns = max(now, free_at[partition])
+            self.ending = self.clock.alarm(self.since_ns + self.left_ns, self._finish)
+            self.world.note_running(partition)
+
+    def _finish(self):
+        self.busy_ns += self.run_ns * (self.clock.now <= self.world.end_ns)
+        if self.workload.streams and self.clock.now < self.world.end_ns:
+            self.left_ns = self.run_ns
+            if not self.workload.running.paused:
+                self.set_paused(False)
+            self.world.dispatcher.part(self.workload, b"{}")
+        else:
+            self.world.dispatcher.finish(self.workload, *[{}] * self.batches[-1])
+
+
+class World:
+    def __init__(self, admission, seconds):
+        self.admission, self.clock = admission, Clock()
+        self.end_ns = round(seconds * 1e9)
+        self.dispatcher = Dispatcher(self.clock)
+        self.dispatcher.configure(admission.config, admission.supply)
+        self.free_at = defaultdict(int)
+        self.side_by_side = set()
+        self.sent = []
+        self.outcomes = defaultdict(list)
+        self.workloads, self.models = {}, {}
+        for name, terms in terms_of(admission).items():
+            demand = admission.admitted[name]
+            workload = self.workloads[name] = Workload(name, demand.capacity.partition)
+            workload.adopt(terms)
+            if terms.config.kind == "external":
+                Holds(self.dispatcher, workload)
+            else:
+                self.models[name] = Model(self, workload, demand.profile)
+
+    def note_running(self, partition):
+        def note():
+            here = (w for w in self.workloads.values() if w.partition.name == partition)
+            self.side_by_side.add(
+                frozenset(w.name for w in here if w.running and not w.running.paused)
+            )
+
+        self.clock.alarm(self.clock.now, note)
+
+    def send(self, name, client="a", then=None, sent=True, **options):
+        workload, now = self.workloads[name], self.clock.now
+        job_id = JobId(name, client, str(len(self.sent)))
+        self.sent.append(job_id)
+
+        def respond(outcome):
+            self.outcomes[job_id].append(outcome)
+            if settle := getattr(outcome, "settle", None):
+                settle(sent)
+            if then and self.clock.now < self.end_ns:
+                self.clock.alarm(self.clock.now + MS * isinstance(outcome, Failure), then)
+
+        ticket = Ticket(now, now, now + (workload.terms.traits.deadline_ns or math.inf))
+        self.dispatcher.submit(workload, Job(job_id, ticket, Request(Options(**options)), respond))
+
+    def send_at(self, times_ms, name, client="a", **options):
+        for at_ms in times_ms:
+            self.clock.alarm(1 + at_ms * MS, lambda: self.send(name, client, **options))
+
+    def send_periodically(self, name, rate_hz, client="a", start_ms=0, late_ms=lambda: 0):
+        count = math.ceil(self.end_ns / 1e9 * rate_hz)
+        self.send_at((start_ms + n * 1e3 / rate_hz + late_ms() for n in range(count)), name, client)
+
+    def keep_busy(self, name, client="a", window=2):
+        def again():
+            self.send(name, client, again)
+
+        for _ in range(window):
+            self.clock.alarm(1, again)
+
+    def run(self):
+        self.clock.run()
+        assert [len(self.outcomes[job]) for job in self.sent] == [1] * len(self.sent)
+        return self
+
+    def of(self, name, client=None):
+        jobs = (j for j in self.sent if j.workload == name and client in (None, j.client))
+        return [self.outcomes[job][0] for job in jobs]
+
+    def reasons(self, name, client=None):
+        return [o.reason if isinstance(o, Failure) else "ok" for o in self.of(name, client)]
+
+    def worst_ms(self, name):
+        return max(
+            o.timing.total_ms + (o.hold_ms if isinstance(o, Grant) else 0) for o in self.of(name)
+        )
+
+    def share(self, name):
+        return self.models[name].busy_ns / self.end_ns
