@@ -9,7 +9,7 @@ import time
 
 from schedd.config import Config
 from schedd.daemon.control.discovery import survey_record
-from schedd.daemon.control.offline import admit_on_paper
+from schedd.daemon.control.offline import admit_offline
 from schedd.devices import load_record
 from schedd.policies.base import Ticket
 from schedd.protocol.messages import Options, Request
@@ -54,7 +54,7 @@ def microseconds(workload_count, queued):
     urgent = MODEL | {"class": "critical", "rate_hz": 100, "deadline_ms": 10}
     tables = {"urgent": urgent, **{f"w{n}": MODEL for n in range(workload_count - 1)}}
     config = Config.model_validate({"workloads": tables})
-    admission = admit_on_paper(config, survey_record(config, load_record("h100")))
+    admission = admit_offline(config, survey_record(config, load_record("h100")))
     clock, started, workloads, numbers = StillClock(), [], [], itertools.count()
     dispatcher = Dispatcher(clock)
     dispatcher.configure(config, admission.supply)

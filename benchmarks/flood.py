@@ -24,7 +24,7 @@ from schedd.client import Client, JobError, Unavailable
 from schedd.tensors import sample
 from schedd.transport.addresses import broker_address
 from schedd.transport.credentials import Broker
-from schedd.transport.mqtt import Link
+from schedd.transport.mqtt import MqttConnection
 from schedd.trials import catalog
 from schedd.trials.broker import trial_broker
 from schedd.trials.daemon import trial_daemon
@@ -86,7 +86,7 @@ async def echoing(url):
     def heard(_, message):
         waiting.pop(int(message.payload)).set()
 
-    link = Link(Broker(broker_address(url)), topic, [topic], heard, lambda: None, qos=0)
+    link = MqttConnection(Broker(broker_address(url)), topic, [topic], heard, lambda: None, qos=0)
     link.start()
     while not link.connected:
         await asyncio.sleep(0.01)

@@ -2,7 +2,7 @@
 
 from schedd.config import Config
 from schedd.daemon.control.discovery import survey_record
-from schedd.daemon.control.offline import admit_on_paper
+from schedd.daemon.control.offline import admit_offline
 from schedd.devices import load_record
 
 
@@ -30,4 +30,4 @@ def outside(run_ms, rate_hz, **settings):
 
 def admitted(workloads, record="h100", **settings):
     config = Config.model_validate({"workloads": workloads, **settings})
-    return admit_on_paper(config, survey_record(config, load_record(record)))
+    return admit_offline(config, survey_record(config, load_record(record)))

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from schedd.devices import DeviceRecord
 
 
-class Figure(NamedTuple):
+class SourcedValue(NamedTuple):
     value: float
     origin: str  # "attribute", "datasheet", "measured" or "declared"
 
@@ -18,7 +18,7 @@ def theoretical_gbps(device: "DeviceRecord") -> float | None:
     return 2 * device.memory_clock_khz * device.memory_bus_width_bits / 8 / 1e6
 
 
-def budget_bandwidth(device: "DeviceRecord") -> Figure | None:
+def budget_bandwidth(device: "DeviceRecord") -> SourcedValue | None:
     """The best figure that can be trusted, or None if there is none."""
     # Integrated GPUs report clocks and widths that give from a fifth to twice the truth.
     formula = None if device.integrated else theoretical_gbps(device)
@@ -28,4 +28,4 @@ def budget_bandwidth(device: "DeviceRecord") -> Figure | None:
         (device.measured_bandwidth_gbps, "measured"),
         (formula, "attribute"),
     )
-    return next((Figure(value, origin) for value, origin in best_first if value), None)
+    return next((SourcedValue(value, origin) for value, origin in best_first if value), None)

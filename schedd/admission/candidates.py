@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from schedd.admission.decision import Admission, admit
 from schedd.admission.demand import Demand, declared_profile
-from schedd.admission.profile import Ground, Profile
+from schedd.admission.profile import Profile, ProfiledOn
 from schedd.admission.supply import Supply
 from schedd.config import Config
 
@@ -40,7 +40,7 @@ def admit_from(
     return admit(config, supply, options, unfit)
 
 
-def _nearest(profiles: Sequence[Profile], ground: Ground) -> Profile | None:
+def _nearest(profiles: Sequence[Profile], ground: ProfiledOn) -> Profile | None:
     """A time on a CPU says nothing of a GPU, nor the other way round."""
     distances = [
         ((p.ground.device != ground.device, abs(p.ground.units - ground.units)), index)

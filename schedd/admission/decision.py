@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from schedd.admission.demand import Demand
-from schedd.admission.schedulability import Ledger
+from schedd.admission.schedulability import Schedulability
 from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.devices.partitions.layout import fixed_partition
@@ -33,9 +33,9 @@ class Admission:
     refused: Mapping[str, Refusal]
 
     @property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> Schedulability:
         demands = list(self.admitted.values())
-        return Ledger(self.config, self.supply, demands, self.config.admission.headroom)
+        return Schedulability(self.config, self.supply, demands, self.config.admission.headroom)
 
     @property
     def placement(self) -> dict[str, str]:
@@ -69,7 +69,9 @@ def admit(
 
     def problem(demand: Demand) -> str | None:
         demands = [*admitted.values(), demand]
-        return next(Ledger(config, supply, demands, config.admission.headroom).problems(), None)
+        return next(
+            Schedulability(config, supply, demands, config.admission.headroom).problems(), None
+        )
 
     def order(name: str) -> tuple[object, ...]:
         workload = config.workloads[name]

@@ -21,7 +21,7 @@ class Times(msgspec.Struct, frozen=True):
         return Times(self.typical_ms * factor, self.high_ms * factor)
 
 
-class Ground(msgspec.Struct, frozen=True):
+class ProfiledOn(msgspec.Struct, frozen=True):
     """What a profile was taken on."""
 
     device: str
@@ -33,7 +33,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     """Times are the daemon's, from handing a job to the worker until its result is back."""
 
     origin: Literal["measured", "declared", "estimate"]
-    ground: Ground | None = None
+    ground: ProfiledOn | None = None
     fingerprint: str = ""
     back_to_back: Times
     after_idle: Mapping[int, Times] = {}  # by the gap in ms
@@ -57,7 +57,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             met.append(self.contended)
         return Times(max(t.typical_ms for t in met), max(t.high_ms for t in met))
 
-    def moved_to(self, ground: Ground) -> "Profile":
+    def moved_to(self, ground: ProfiledOn) -> "Profile":
         """Slowed by the larger of the losses in units and in bandwidth. No gain is assumed."""
         here = self.ground
         if here is None or (here.device, here.units) == (ground.device, ground.units):

@@ -15,7 +15,7 @@ SWITCH_MS = 0.1  # for the device to turn from another process to this one
 MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
 
 
-class Use(NamedTuple):
+class BudgetUsage(NamedTuple):
     budget: str
     used: float
     limit: float
@@ -30,7 +30,7 @@ class Use(NamedTuple):
         return f"{parts} = {total}" if parts else total
 
 
-class Ledger:
+class Schedulability:
     def __init__(
         self, config: Config, supply: Supply, demands: Sequence[Demand], headroom: float
     ) -> None:
@@ -49,7 +49,7 @@ class Ledger:
             if late := lateness(demand, self.response(demand)):
                 yield late
 
-    def uses(self, partition: str) -> list[Use]:
+    def uses(self, partition: str) -> list[BudgetUsage]:
         capacity = self._supply.capacities[partition]
         pool, keep = capacity.pool, 1 - self._headroom
         here = self.rivals(partition)
@@ -69,7 +69,10 @@ class Ledger:
         if contexts := sum({d.process: d.profile.context_bytes for d in pooled}.values()):
             terms.append(("contexts", contexts / MIB))
         limit, origin = pool.memory_bytes.value * keep / MIB, pool.memory_bytes.origin
-        return [*uses, Use("memory", sum(mib for _, mib in terms), limit, "MiB", origin, terms)]
+        return [
+            *uses,
+            BudgetUsage("memory", sum(mib for _, mib in terms), limit, "MiB", origin, terms),
+        ]
 
     def response(self, demand: Demand) -> Response | None:
         """The worst latency of a critical workload, if its policy lets one be promised."""
@@ -159,9 +162,9 @@ def _use(
     limit: float,
     unit: str,
     origin: str,
-) -> Use:
+) -> BudgetUsage:
     terms = [(demand.name, value) for demand in demands if (value := amount(demand))]
-    return Use(budget, sum(value for _, value in terms), limit, unit, origin, terms)
+    return BudgetUsage(budget, sum(value for _, value in terms), limit, unit, origin, terms)
 
 
 def _number(value: float) -> str:

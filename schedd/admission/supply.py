@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from schedd.admission.bandwidth import Figure
-from schedd.admission.profile import Ground
+from schedd.admission.bandwidth import SourcedValue
+from schedd.admission.profile import ProfiledOn
 from schedd.devices import DeviceRecord
 from schedd.devices.partitions.layout import Partition
 
 
 @dataclass(frozen=True)
-class Pool:
+class MemoryDomain:
     """Memory and its bandwidth: one for the device, or one for each datacenter MIG instance."""
 
     name: str
-    bandwidth_gbps: Figure | None
-    memory_bytes: Figure
+    bandwidth_gbps: SourcedValue | None
+    memory_bytes: SourcedValue
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Capacity:
     partition: Partition
     units: int  # SMs as CUDA counts them, or cores
     threads: int  # 0 on the CPU, where residency means nothing
-    pool: Pool
+    pool: MemoryDomain
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Supply:
     def partitions(self) -> dict[str, Partition]:
         return {name: capacity.partition for name, capacity in self.capacities.items()}
 
-    def ground(self, partition: str) -> Ground:
+    def ground(self, partition: str) -> ProfiledOn:
         capacity = self.capacities[partition]
         bandwidth = capacity.pool.bandwidth_gbps
-        return Ground(self.device_name, capacity.units, bandwidth.value if bandwidth else None)
+        return ProfiledOn(self.device_name, capacity.units, bandwidth.value if bandwidth else None)
 
     def neighbours(self, partition: str) -> list[str]:
         """The other partitions that draw on the same memory."""

@@ -63,7 +63,7 @@ def interference(
     from schedd.trials.bench.setups import BACKGROUNDS, choose
 
     chosen = choose(setups.split(","), jobs, other_jobs)
-    plan = interference.Plan(
+    plan = interference.InterferencePlan(
         chosen, _among(backgrounds.split(","), BACKGROUNDS), round_jobs, settle_jobs
     )
     with _reported(device, broker, out, as_json) as session:

@@ -38,7 +38,9 @@ def soak(
         trial_broker("embedded" if embedded else None) as broker,
         output.progress(f"starting a daemon, with {broker.description}") as tell,
     ):
-        report = run.soak(run.Plan(jobs, rounds, clients, seed, minutes * 60, log), broker, tell)
+        report = run.soak(
+            run.SoakPlan(jobs, rounds, clients, seed, minutes * 60, log), broker, tell
+        )
     seconds = round(time.monotonic() - began)
     setting = {"broker": broker.description, "seed": seed, "seconds": seconds}
     output.report(as_json, setting | dataclasses.asdict(report), _text(report, seconds))

@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from schedd.client.calls import Calls, Encoding, Wish
+from schedd.client.calls import CallArgs, Encoding, RequestCodec
 from schedd.client.forks import after_fork
 from schedd.client.results import JobError, Result, Unavailable
 from schedd.client.session import Session
 from schedd.client.shared import SharedTensors
 from schedd.client.streams import Stream
-from schedd.client.transports import BrokerWay, SocketWay, Way
+from schedd.client.transports import MqttTransport, Transport, UnixTransport
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
@@ -74,7 +74,7 @@ class Client:
         self._window, self._qos, self._on_reply = window, qos, on_reply
         reserve_descriptors()  # each job in flight may open one
         self._shared = SharedTensors(self.node, self.name, proves=self._broker is not None)
-        self._calls = Calls(self.node, self.name, self._shared)
+        self._calls = RequestCodec(self.node, self.name, self._shared)
         self._session = self._new_session()
         after_fork(self, Client._leave_parent)
 
@@ -135,7 +135,7 @@ class Client:
 
         The encoding is `shm` if an input comes from `shared_array`, and else `tensors`.
         """
-        wish = Wish(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
+        wish = CallArgs(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
         return await self._run(wish, timeout_s or self.timeout_s)
 
     async def infer_image(
@@ -149,7 +149,7 @@ class Client:
         reset: bool = False,
     ) -> Result:
         """Runs one job on the bytes of a JPEG or PNG file, which the daemon decodes."""
-        wish = Wish(workload, {}, deadline_ms, reset, "image", file=file)
+        wish = CallArgs(workload, {}, deadline_ms, reset, "image", file=file)
         return await self._run(wish, timeout_s or self.timeout_s)
 
     def stream(
@@ -168,7 +168,7 @@ class Client:
         The timeout is for each part.
         """
         given = {**inputs, **named_inputs}
-        wish = Wish(workload, given, deadline_ms, encoding=encoding, streams=True)
+        wish = CallArgs(workload, given, deadline_ms, encoding=encoding, streams=True)
         return Stream(self._session, self._calls, wish, timeout_s or self.timeout_s)
 
     @contextlib.asynccontextmanager
@@ -177,7 +177,7 @@ class Client:
     ) -> AsyncIterator[Grant]:
         """Waits for an external workload's turn, and keeps less urgent work paused in the block."""
         session, timeout_s = self._session, timeout_s or self.timeout_s
-        wish = Wish(workload, {}, deadline_ms, encoding="hold")
+        wish = CallArgs(workload, {}, deadline_ms, encoding="hold")
         await session.wait_for_room(timeout_s, wish.began)
         call, refused = self._calls.make(wish, session.status, session.pooled), False
         try:
@@ -193,20 +193,20 @@ class Client:
             if not refused:  # after a timeout too, since the turn might yet come
                 session.send(call.job, "release")
 
-    async def _run(self, wish: Wish, timeout_s: float) -> Result:
+    async def _run(self, wish: CallArgs, timeout_s: float) -> Result:
         session, calls = self._session, self._calls
         await session.wait_for_room(timeout_s, wish.began)
         with calls.make(wish, session.status, session.pooled) as call:
             return calls.read_whole(call, *await session.exchange(call, timeout_s, wish.began))
 
     def _new_session(self) -> Session:
-        way: Way
-        self._socket: SocketWay | None = None
+        way: Transport
+        self._socket: UnixTransport | None = None
         token = self._calls.token
         if self._broker:
-            way = BrokerWay(self._broker, self.node, self.name, token, self._qos)
+            way = MqttTransport(self._broker, self.node, self.name, token, self._qos)
         else:
-            way = self._socket = SocketWay(self._url, self.node)
+            way = self._socket = UnixTransport(self._url, self.node)
         return Session(way, self.node, token, self._window, self._follow, self._on_reply)
 
     def _leave_parent(self) -> None:

@@ -15,8 +15,8 @@ import numpy.typing as npt
 import uvloop
 
 from schedd.client.asynchronous import Client
-from schedd.client.calls import Call, Encoding, Wish
-from schedd.client.connections import Lines
+from schedd.client.calls import Call, CallArgs, Encoding
+from schedd.client.connections import ConnectionPool
 from schedd.client.forks import after_fork
 from schedd.client.results import Result
 from schedd.client.session import Reply
@@ -96,7 +96,7 @@ class BlockingClient:
         reset: bool = False,
         **named_inputs: npt.ArrayLike,
     ) -> Result:
-        wish = Wish(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
+        wish = CallArgs(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
         return self._run(wish, timeout_s or self._client.timeout_s)
 
     def infer_image(
@@ -109,7 +109,7 @@ class BlockingClient:
         timeout_s: float | None = None,
         reset: bool = False,
     ) -> Result:
-        wish = Wish(workload, {}, deadline_ms, reset, "image", file=file)
+        wish = CallArgs(workload, {}, deadline_ms, reset, "image", file=file)
         return self._run(wish, timeout_s or self._client.timeout_s)
 
     def stream(
@@ -137,7 +137,7 @@ class BlockingClient:
         finally:
             self._wait(held.__aexit__(None, None, None))
 
-    def _run(self, wish: Wish, timeout_s: float) -> Result:
+    def _run(self, wish: CallArgs, timeout_s: float) -> Result:
         """The call is made and ended on this thread, so it is over even if Ctrl-C ends the wait."""
         session, calls = self._client._session, self._client._calls
         if not session.serving:
@@ -156,7 +156,7 @@ class BlockingClient:
 
     def _begin(self) -> None:
         way = self._client._socket
-        self._lines = way and Lines(way, self._client._session)
+        self._lines = way and ConnectionPool(way, self._client._session)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
 

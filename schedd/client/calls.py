@@ -42,7 +42,7 @@ _KIND = msgspec.json.Decoder(_Kind)
 
 
 @dataclass(slots=True)
-class Wish:
+class CallArgs:
     """What the caller asked for, with the time at which it did."""
 
     workload: str
@@ -79,7 +79,7 @@ class Call:
             self.scratch.remove()
 
 
-class Calls:
+class RequestCodec:
     def __init__(self, node: str, name: str, shared: SharedTensors) -> None:
         self._node, self._name, self._shared = node, name, shared
         self._numbers = itertools.count()
@@ -96,7 +96,7 @@ class Calls:
     def all_jobs(self, workload: str) -> JobId:
         return JobId(workload, self._name, f"{self._start}*")
 
-    def make(self, wish: Wish, status: Status | None, pooled: bool = False) -> Call:
+    def make(self, wish: CallArgs, status: Status | None, pooled: bool = False) -> Call:
         name, encoding = wish.workload, wish.encoding
         if pooled and status:
             check_served(status, name, encoding)

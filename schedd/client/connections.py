@@ -8,13 +8,13 @@ import time
 from schedd.client.calls import Call
 from schedd.client.results import Unavailable
 from schedd.client.session import Reply, Session
-from schedd.client.transports import SocketWay
+from schedd.client.transports import UnixTransport
 from schedd.protocol import json_encoding, topics
 from schedd.protocol.messages import Bytes
 from schedd.transport import frames
 
 
-class Line:
+class BlockingConnection:
     """It carries one job at a time. After any error it is of no more use."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -50,12 +50,12 @@ class Line:
             self._reply = topic[len(self._awaited) :], payload
 
 
-class Lines:
+class ConnectionPool:
     """One for each call in flight, up to the window. They are made as they are needed."""
 
-    def __init__(self, way: SocketWay, session: Session) -> None:
+    def __init__(self, way: UnixTransport, session: Session) -> None:
         self._way, self._session = way, session
-        self._idle: list[Line] = []
+        self._idle: list[BlockingConnection] = []
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore written in C
         self._closed = False
         for _ in range(session.window):
@@ -80,7 +80,7 @@ class Lines:
     def _exchange(self, call: Call, give_up: float) -> Reply:
         topic = topics.job_topic(self._session.node, call.job, call.encoding)
         try:
-            line: Line | None = self._idle.pop()
+            line: BlockingConnection | None = self._idle.pop()
         except IndexError:
             line = None
         try:
@@ -92,7 +92,7 @@ class Lines:
                 line.close()
                 line = None
             if line is None:
-                line = Line(self._way.connect())
+                line = BlockingConnection(self._way.connect())
                 line.send(topic, call.payload, give_up)
             awaited = topics.result_topic(self._session.node, call.job, "")
             reply = line.receive(awaited, give_up, self._session.poll_s.get(call.job.workload, 0))

@@ -10,7 +10,7 @@ import msgspec
 
 from schedd.client.calls import Call
 from schedd.client.results import JobRefused, Unavailable
-from schedd.client.transports import Way
+from schedd.client.transports import Transport
 from schedd.errors import Undeliverable
 from schedd.protocol import json_encoding, pools, topics
 from schedd.protocol.messages import Bytes, Reason
@@ -68,7 +68,7 @@ class Inbox:
 class Session:
     def __init__(
         self,
-        way: Way,
+        way: Transport,
         node: str,
         token: str,
         window: int,

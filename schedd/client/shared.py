@@ -11,7 +11,7 @@ import numpy as np
 
 from schedd.protocol import segments
 from schedd.protocol.segments import Segment
-from schedd.protocol.shm_encoding import Handle, Position
+from schedd.protocol.shm_encoding import ShmOffset, ShmTensor
 from schedd.tensors import Array, TensorSpec
 
 
@@ -60,7 +60,7 @@ class SharedTensors:
         self._mappings.add(memory)
         return array
 
-    def handles_of(self, arrays: Mapping[str, Array]) -> dict[str, Handle]:
+    def handles_of(self, arrays: Mapping[str, Array]) -> dict[str, ShmTensor]:
         """For those that lie, in one piece, in memory from `new_array` that others can open."""
         handles = {}
         for name, array in arrays.items():
@@ -76,12 +76,12 @@ class SharedTensors:
                 memory.segment.share_with(self._group)
                 whole = array.nbytes == len(memory)
                 offset = 0 if whole else array.ctypes.data - memory.address
-                handles[name] = Handle.of(array, memory.segment.name, offset, stable=True)
+                handles[name] = ShmTensor.of(array, memory.segment.name, offset, stable=True)
         return handles
 
     def stage(
-        self, inputs: Mapping[str, Array], handles: dict[str, Handle]
-    ) -> tuple[Scratch, Position]:
+        self, inputs: Mapping[str, Array], handles: dict[str, ShmTensor]
+    ) -> tuple[Scratch, ShmOffset]:
         """Copies the inputs that have no handle yet, and adds theirs. Gives the outputs' place."""
         scratch = self._take_scratch()
         segment, end = scratch.segment, 0
@@ -91,8 +91,8 @@ class SharedTensors:
         if len(handles) < len(inputs):
             places, end = segment.write({n: a for n, a in inputs.items() if n not in handles})
             for name, place in places.items():
-                handles[name] = Handle.of(inputs[name], segment.name, place.offset, stable=True)
-        return scratch, Position(segment=segment.name, offset=end)
+                handles[name] = ShmTensor.of(inputs[name], segment.name, place.offset, stable=True)
+        return scratch, ShmOffset(segment=segment.name, offset=end)
 
     def give_back(self, scratch: Scratch) -> None:
         """Only once its job has an outcome. Until then the daemon may write to it."""

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from schedd.client.calls import Calls, Wish
+from schedd.client.calls import CallArgs, RequestCodec
 from schedd.client.results import JobError, Unavailable
 from schedd.client.session import Session
 from schedd.protocol.messages import Success, Timing
@@ -18,7 +18,9 @@ Parts: TypeAlias = AsyncGenerator[dict[str, Any], None]
 class Stream:
     """The job is sent when the first part is asked for. Leaving the loop early cancels it."""
 
-    def __init__(self, session: Session, calls: Calls, wish: Wish, timeout_s: float) -> None:
+    def __init__(
+        self, session: Session, calls: RequestCodec, wish: CallArgs, timeout_s: float
+    ) -> None:
         self._ended: list[Timing] = []
         parts = _parts(session, calls, wish, timeout_s, self._ended)
         self._held: Parts | None = parts
@@ -47,7 +49,7 @@ class Stream:
 
 
 async def _parts(
-    session: Session, calls: Calls, wish: Wish, timeout_s: float, ended: list[Timing]
+    session: Session, calls: RequestCodec, wish: CallArgs, timeout_s: float, ended: list[Timing]
 ) -> Parts:
     jobs = calls.all_jobs(wish.workload)
     status = await session.until(lambda _: session.serving, timeout_s)

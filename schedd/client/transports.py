@@ -17,13 +17,13 @@ from schedd.protocol.topics import JobId
 from schedd.transport import addresses
 from schedd.transport.credentials import Broker
 from schedd.transport.frames import Connection, Messages, peer_of
-from schedd.transport.mqtt import RETRY_S, Link
+from schedd.transport.mqtt import RETRY_S, MqttConnection
 
 OnMessage: TypeAlias = Callable[[str, Bytes], None]
 _MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 
 
-class Way(Protocol):
+class Transport(Protocol):
     """It connects in the background, and again after an outage."""
 
     silence: str  # what it means that no status has come
@@ -50,7 +50,7 @@ class Way(Protocol):
     async def close(self) -> None: ...
 
 
-class BrokerWay:
+class MqttTransport:
     after_loss: Status | None = None
     congested = False  # a broker that stalls is dropped, with what was queued for it
 
@@ -73,9 +73,9 @@ class BrokerWay:
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._guards: dict[JobId, Link] = {}
+        self._guards: dict[JobId, MqttConnection] = {}
         members = topics.member_topic(self._node)  # in case it is a pool
-        self._link = Link(
+        self._link = MqttConnection(
             self._broker,
             self._identifier,
             [
@@ -98,7 +98,7 @@ class BrokerWay:
         if jobs not in self._guards:
             will = aiomqtt.Will(topics.job_topic(self._node, jobs, "cancel"), b"")
             identifier = f"{self._identifier}-{len(self._guards)}"
-            self._guards[jobs] = Link(
+            self._guards[jobs] = MqttConnection(
                 self._broker, identifier, [], lambda *_: None, self._changed, qos=0, will=will
             )
             self._guards[jobs].start()
@@ -114,7 +114,7 @@ class BrokerWay:
         self._on_change()
 
 
-class SocketWay:
+class UnixTransport:
     silence = "the daemon does not answer on its socket"
     advice = ""
     after_loss: Status | None = Status("offline")

@@ -13,16 +13,16 @@ from collections import deque
 
 import numpy as np
 
-from schedd.admission.bandwidth import Figure
-from schedd.admission.supply import Capacity, Pool, Supply
+from schedd.admission.bandwidth import SourcedValue
+from schedd.admission.supply import Capacity, MemoryDomain, Supply
 from schedd.config import Config
-from schedd.daemon.frontend.handler import Intake
-from schedd.daemon.frontend.unix import Guest
+from schedd.daemon.frontend.handler import RequestHandler
+from schedd.daemon.frontend.unix import ClientConnection
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.devices.partitions.layout import WHOLE, Partition
 from schedd.protocol import segments, shm_encoding, topics
 from schedd.protocol.messages import Options, boot_id
-from schedd.protocol.shm_encoding import Handle, Position
+from schedd.protocol.shm_encoding import ShmOffset, ShmTensor
 from schedd.scheduler.clock import LoopClock
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.executor import Executor
@@ -48,7 +48,7 @@ class DryRun(Executor):
     def __init__(self) -> None:
         config = Config.model_validate({"node": _NAME, "workloads": {_NAME: _TABLE}})
         partition = Partition(WHOLE, "whole", graphics=False)
-        capacity = Capacity(partition, 1, 0, Pool(WHOLE, None, Figure(0, "declared")))
+        capacity = Capacity(partition, 1, 0, MemoryDomain(WHOLE, None, SourcedValue(0, "declared")))
         self._dispatcher = Dispatcher(LoopClock())
         self._dispatcher.configure(config, Supply(_NAME, None, {WHOLE: capacity}))
         self._dispatcher.journal = deque(maxlen=1)
@@ -56,18 +56,18 @@ class DryRun(Executor):
         workload.adopt(Terms(config.workloads[_NAME], config.workloads[_NAME].traits(_NAME)))
         workload.signature = Signature({"x": TensorSpec.of(_TENSORS["x"])})
         workload.executor = self
-        intake = Intake(self._dispatcher, Metrics())
+        intake = RequestHandler(self._dispatcher, Metrics())
         intake.follow({_NAME: workload}, {})
 
         self._client = str(os.getpid())
         segment = self._segment = segments.Segment(segments.prefix(_NAME, self._client), 8)
         self._payload = shm_encoding.encode_request(
-            {"x": Handle.of(_TENSORS["x"], segment.name, 0, stable=True)},
-            Position(segment=segment.name),
+            {"x": ShmTensor.of(_TENSORS["x"], segment.name, 0, stable=True)},
+            ShmOffset(segment=segment.name),
             Options(sent_ns=0, boot_id=boot_id()),
         )
         self._socket, far = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._guest = Guest(far, intake, lambda _: None)
+        self._guest = ClientConnection(far, intake, lambda _: None)
         self._numbers = itertools.count()
 
     def __call__(self) -> bytes:

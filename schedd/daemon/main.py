@@ -17,14 +17,14 @@ from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.control.discovery import survey
-from schedd.daemon.control.reconciler import Rollout
-from schedd.daemon.frontend.frontends import Doors
+from schedd.daemon.control.reconciler import Reconciler
+from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.http import serve_http
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.telemetry.state_metrics import StateMetrics
 from schedd.daemon.telemetry.status import build_status, shortfalls, summarize, why_no_jobs
 from schedd.daemon.workers.draining import drain
-from schedd.devices.mig.remote_apply import Loan, taking_loans
+from schedd.devices.mig.remote_apply import RemoteMigApplier, taking_loans
 from schedd.devices.partitions.acquire import claim_device
 from schedd.devices.readings import GpuReadings
 from schedd.errors import ScheddError
@@ -71,11 +71,11 @@ class Daemon:
         self._read_again = read_again
         self._notifier = notifier
         self._hang_up = hang_up
-        self._loans: deque[Loan] = deque()
+        self._loans: deque[RemoteMigApplier] = deque()
         self._dispatcher = Dispatcher(LoopClock())
         self._metrics = Metrics()
-        self._doors = Doors(config, self._dispatcher, self._metrics, self._changed)
-        self._rollout = Rollout(self._dispatcher, self._doors, self._metrics, self._changed)
+        self._doors = Frontends(config, self._dispatcher, self._metrics, self._changed)
+        self._rollout = Reconciler(self._dispatcher, self._doors, self._metrics, self._changed)
         self._reload: Reload | None = None
         self._draining = False
         self._announced: State | None = None
@@ -123,7 +123,7 @@ class Daemon:
         self._doors.refuse_all(Failure("refused", Reason.DRAINING, "schedd is shutting down"))
         self._changed()
 
-    def _take_loan(self, loan: Loan) -> None:
+    def _take_loan(self, loan: RemoteMigApplier) -> None:
         self._loans.append(loan)
         self._hang_up.set()
 
@@ -147,7 +147,9 @@ class Daemon:
             if loan:
                 loan.close(problem)
 
-    async def _try_reload(self, loan: Loan | None) -> tuple[str | None, tuple[str, ...]]:
+    async def _try_reload(
+        self, loan: RemoteMigApplier | None
+    ) -> tuple[str | None, tuple[str, ...]]:
         """Returns why the old config stays, or else what the new one gives up."""
         log.info("reloading the config")
         old = self._rollout.deployment

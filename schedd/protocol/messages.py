@@ -39,7 +39,7 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-class Place(msgspec.Struct, frozen=True):
+class BufferRef(msgspec.Struct, frozen=True):
     """A position in a shared-memory file."""
 
     path: str
@@ -50,8 +50,8 @@ class Place(msgspec.Struct, frozen=True):
 class Request(NamedTuple):
     options: Options
     inputs: Mapping[str, Array] = {}
-    shared_inputs: Mapping[str, Place] = {}
-    shared_outputs: Place | None = None
+    shared_inputs: Mapping[str, BufferRef] = {}
+    shared_outputs: BufferRef | None = None
     variant: int = 0  # of the workload's signature
     params: bytes = b"{}"  # a generator's arguments, as a JSON object
     spool: object = None  # keeps open the daemon's own file, if `shared_inputs` lie in one
@@ -69,7 +69,7 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
     first_part_ms: float | None = None
 
 
-class Lent(dict[str, Array]):
+class BorrowedOutputs(dict[str, Array]):
     """Outputs too large to copy on the event loop. `keep` stops them from being overwritten until
     the function that it returns is called.
     """

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from schedd.protocol.messages import Place
+from schedd.protocol.messages import BufferRef
 from schedd.tensors import Array, TensorSpec, pack
 
 FOLDER = "/dev/shm"
@@ -71,10 +71,12 @@ class Segment:
                     os.fchown(self.descriptor, -1, group)
                     os.fchmod(self.descriptor, 0o660)
 
-    def write(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Place], int]:
+    def write(self, arrays: Mapping[str, Array]) -> tuple[dict[str, BufferRef], int]:
         """Where each array went, and where the last one ends. The segment grows to hold them."""
         offsets, end = write_packed(self.descriptor, arrays)
-        return {name: Place(self.path, at) for name, at in zip(arrays, offsets, strict=True)}, end
+        return {
+            name: BufferRef(self.path, at) for name, at in zip(arrays, offsets, strict=True)
+        }, end
 
 
 def _remove(path: str, maker: int) -> None:
@@ -137,7 +139,7 @@ def use_up(path: str, content: bytes) -> os.stat_result:
 
 
 @contextlib.contextmanager
-def opened(place: Place) -> Iterator[tuple[int, int]]:
+def opened(place: BufferRef) -> Iterator[tuple[int, int]]:
     """A read-write descriptor, which is not the caller's to close, and the file's size."""
     file, info = _checked(place.path, writable=True)
     if place.stable_inode not in (0, info.st_ino):
@@ -145,12 +147,12 @@ def opened(place: Place) -> Iterator[tuple[int, int]]:
     yield file.descriptor, info.st_size
 
 
-def read_into(array: Array, place: Place) -> None:
+def read_into(array: Array, place: BufferRef) -> None:
     file, _ = _checked(place.path, writable=False)
     read_at(file.descriptor, array, place.offset)
 
 
-def for_writing(place: Place) -> File:
+def for_writing(place: BufferRef) -> File:
     return _checked(place.path, writable=True)[0]
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from schedd.protocol import segments
 from schedd.protocol.messages import (
     BadInput,
+    BufferRef,
     Bytes,
     Options,
-    Place,
     Request,
     Success,
     Timing,
@@ -26,30 +26,30 @@ from schedd.tensors import Array, Signature, TensorSpec, pack
 from schedd.transport.addresses import NAME, NAME_RULE
 
 
-class Position(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class ShmOffset(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     segment: str
     offset: Annotated[int, msgspec.Meta(ge=0)] = 0
     stable: bool | msgspec.UnsetType = msgspec.UNSET  # the file is never cut short or replaced
 
 
-class Handle(Position):
+class ShmTensor(ShmOffset):
     dtype: str
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(array: Array, segment: str, offset: int, *, stable: bool = False) -> "Handle":
+    def of(array: Array, segment: str, offset: int, *, stable: bool = False) -> "ShmTensor":
         dtype, said = TensorSpec.of(array).dtype, stable or msgspec.UNSET
-        return Handle(dtype, array.shape, segment=segment, offset=offset, stable=said)
+        return ShmTensor(dtype, array.shape, segment=segment, offset=offset, stable=said)
 
 
 class _Request(Options, forbid_unknown_fields=True):
-    inputs: dict[str, Handle]
-    outputs: Position | None = None  # a stream needs none
+    inputs: dict[str, ShmTensor]
+    outputs: ShmOffset | None = None  # a stream needs none
     params: dict[str, Any] = {}
 
 
 class _Reply(msgspec.Struct, tag_field="status", tag="ok"):
-    outputs: dict[str, Handle]
+    outputs: dict[str, ShmTensor]
     timing: Timing
 
 
@@ -60,7 +60,10 @@ _remembered = functools.lru_cache(maxsize=1024)
 
 
 def encode_request(
-    inputs: dict[str, Handle], outputs: Position, options: Options, params: Mapping[str, Any] = {}
+    inputs: dict[str, ShmTensor],
+    outputs: ShmOffset,
+    options: Options,
+    params: Mapping[str, Any] = {},
 ) -> bytes:
     request = _Request(inputs, outputs, dict(params), **msgspec.structs.asdict(options))
     return msgspec.json.encode(request)
@@ -98,7 +101,7 @@ def decode_request(
             ) from None
         owner = proof.st_uid
 
-    def locate(at: Position, nbytes: int, *, writable: bool) -> Place:
+    def locate(at: ShmOffset, nbytes: int, *, writable: bool) -> BufferRef:
         path = _path(node, client, at.segment)
         try:
             info = segments.inspect(path, writable=writable)
@@ -110,7 +113,7 @@ def decode_request(
             raise BadInput(f"expected {path} to be open to all who can write the proof; it is not")
         if info.st_size < at.offset + nbytes:
             raise BadInput(f"expected {at.offset + nbytes} bytes in {path}; got {info.st_size}")
-        return Place(path, at.offset, info.st_ino if at.stable is True else 0)
+        return BufferRef(path, at.offset, info.st_ino if at.stable is True else 0)
 
     inputs = {n: locate(h, _nbytes(specs[n]), writable=False) for n, h in request.inputs.items()}
     outputs = locate(request.outputs, 0, writable=True) if request.outputs else None
@@ -145,15 +148,15 @@ def _nbytes(spec: TensorSpec) -> int:
 
 @_remembered
 def _lay_out(
-    start: Place, *outputs: tuple[str, np.dtype[Any], tuple[int, ...]]
-) -> dict[str, Handle]:
+    start: BufferRef, *outputs: tuple[str, np.dtype[Any], tuple[int, ...]]
+) -> dict[str, ShmTensor]:
     segment = start.path.rpartition(".")[2]
     specs = {name: TensorSpec(dtype.name, shape) for name, dtype, shape in outputs}
     placed = zip(specs.items(), pack(specs.values(), start.offset)[0], strict=True)
-    return {n: Handle(s.dtype, s.shape, segment=segment, offset=at) for (n, s), at in placed}
+    return {n: ShmTensor(s.dtype, s.shape, segment=segment, offset=at) for (n, s), at in placed}
 
 
-def encode_reply(success: Success, start: Place) -> bytes:
+def encode_reply(success: Success, start: BufferRef) -> bytes:
     """Writes the outputs to the client's segment, and says where each went."""
     outputs = success.outputs
     handles = _lay_out(start, *[(name, a.dtype, a.shape) for name, a in outputs.items()])

@@ -11,9 +11,9 @@ import numpy as np
 
 from schedd.protocol.messages import (
     BadInput,
+    BufferRef,
     Bytes,
     Options,
-    Place,
     Request,
     Success,
     Timing,
@@ -78,7 +78,7 @@ def decode_request(
     options, encoded = options_from_text(metadata), encode_params(params, streams=streams)
     offsets = {name: start + entry.data_offsets[0] for name, entry in entries.items()}
     if isinstance(payload, Spool):
-        places = {name: Place(payload.path, offset) for name, offset in offsets.items()}
+        places = {name: BufferRef(payload.path, offset) for name, offset in offsets.items()}
         return Request(options, {}, places, None, variant, encoded, payload)
     inputs = {name: specs[name].view(memoryview(payload), at) for name, at in offsets.items()}
     return Request(options, inputs, {}, None, variant, encoded)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schedd.scheduler.clock import Alarm, Clock
-from schedd.scheduler.period import Beat
+from schedd.scheduler.period import PeriodEstimator
 from schedd.scheduler.workload import Workload
 
 SPIN_NS = 250_000  # enough to bring a context in
@@ -32,7 +32,7 @@ class Expected(NamedTuple):
 @dataclass(slots=True, eq=False)
 class _Source:
     workload: Workload
-    beat: Beat | None  # None for a job that has been sighted
+    beat: PeriodEstimator | None  # None for a job that has been sighted
     alarm: Alarm | None = None
     no_shows: int = 0
 
@@ -81,7 +81,9 @@ class Foresight:
         """Apart from `arrived`, so that it is done while the job runs."""
         config, sources = workload.terms.config, self._sources.setdefault(workload, {})
         assert config.rate_hz is not None
-        source = sources.pop(client, None) or _Source(workload, Beat(1e9 / config.rate_hz))
+        source = sources.pop(client, None) or _Source(
+            workload, PeriodEstimator(1e9 / config.rate_hz)
+        )
         sources[client] = source
         if len(sources) > config.sources:
             self._settle(sources.pop(next(iter(sources))))

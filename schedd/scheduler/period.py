@@ -23,7 +23,7 @@ class Window(NamedTuple):
     last_ns: float
 
 
-class Beat:
+class PeriodEstimator:
     def __init__(self, period_ns: float) -> None:
         """No faster beat than this one is followed."""
         self._shortest_ns = period_ns * 0.9

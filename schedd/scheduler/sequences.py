@@ -49,7 +49,7 @@ class _Owner(NamedTuple):
     inherit: bool
 
 
-class States:
+class StateSlots:
     def __init__(self) -> None:
         self._held: OrderedDict[_Owner, State] = OrderedDict()  # the longest unused first
         self._lost: OrderedDict[_Owner, str | None] = OrderedDict()  # the cause, until it is told
@@ -84,7 +84,7 @@ class States:
             self._lose(owner, cause)
         self._held.clear()
 
-    def inherit(self, old: "States") -> None:
+    def inherit(self, old: "StateSlots") -> None:
         """The old ones stay whole for the jobs that they still have to finish."""
         self._lost.update(old._lost)
         for owner in old._held:

@@ -13,7 +13,7 @@ from schedd.scheduler.executor import Executor
 from schedd.scheduler.job import Job
 from schedd.scheduler.period import Window
 from schedd.scheduler.queue import JobQueue
-from schedd.scheduler.sequences import States
+from schedd.scheduler.sequences import StateSlots
 from schedd.scheduler.terms import Terms, trial_terms
 from schedd.tensors import Signature, Specs
 
@@ -47,7 +47,7 @@ class Workload:
 
         self.waiting = JobQueue()
         self.running: Job | None = None
-        self.states = States()
+        self.states = StateSlots()
         self._recent_ns: deque[int] = deque(maxlen=_REMEMBERED_RUNS)
         self.typical_ns = 0  # of a run: one job, one batch, or one part of a stream
         self.fastest_ns = 0

@@ -19,7 +19,9 @@ from schedd.transport.credentials import Broker
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # a client raises Unavailable, and need not print too
-_PAHO_LOG = logging.Logger("paho", logging.CRITICAL)  # what it would say, `Link` says better
+_PAHO_LOG = logging.Logger(
+    "paho", logging.CRITICAL
+)  # what it would say, `MqttConnection` says better
 KEEPALIVE_S = 5
 MOST_IN_FLIGHT = 65_535
 PROTOCOL_LIMIT = 268_435_455
@@ -89,13 +91,13 @@ class _Session(aiomqtt.Client):
             self._on_socket_register_write(paho, None, sock)
 
 
-class Link:
+class MqttConnection:
     def __init__(
         self,
         broker: Broker,
         identifier: str,
         filters: Sequence[str],
-        on_message: Callable[["Link", MQTTMessage], None],
+        on_message: Callable[["MqttConnection", MQTTMessage], None],
         on_change: Callable[[], None],
         *,
         qos: int,

@@ -15,19 +15,21 @@ import psutil
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import begin_as_child
 from schedd.worker.cpu import CpuRunner
-from schedd.worker.instance import Lane
-from schedd.worker.messages import Load, Setup
+from schedd.worker.instance import ModelInstance
+from schedd.worker.messages import Load, WorkerSetup
 from schedd.worker.runner import Runner
-from schedd.worker.slot import Signals
+from schedd.worker.slot import ControlWords
 
 _FINISH_S = 1.0
 
 
 def main() -> None:
-    setup = msgspec.json.decode(sys.argv[2], type=Setup)
+    setup = msgspec.json.decode(sys.argv[2], type=WorkerSetup)
     log_to_stderr(f"worker {os.getpid()}")
     sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
-    lanes = [Lane(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels]
+    lanes = [
+        ModelInstance(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels
+    ]
     signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))
     # A model that terminates a fork of its own must not thereby open the gates, which it shares.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
@@ -38,7 +40,7 @@ def main() -> None:
 
     ended = threading.Event()
 
-    def serve(lane: Lane) -> None:
+    def serve(lane: ModelInstance) -> None:
         try:
             with contextlib.suppress(ConnectionError):  # the daemon died
                 lane.serve()
@@ -51,7 +53,7 @@ def main() -> None:
     _leave(lanes)
 
 
-def _runner_factory(setup: Setup) -> Callable[[Load, Signals], Runner]:
+def _runner_factory(setup: WorkerSetup) -> Callable[[Load, ControlWords], Runner]:
     if setup.cores:
         return functools.partial(CpuRunner, setup)
     from schedd.worker.cuda.runner import CudaRunner
@@ -59,11 +61,11 @@ def _runner_factory(setup: Setup) -> Callable[[Load, Signals], Runner]:
     return functools.partial(CudaRunner, setup)
 
 
-def _leave(lanes: Sequence[Lane]) -> None:
+def _leave(lanes: Sequence[ModelInstance]) -> None:
     """A context is never torn down while its work waits at a gate."""
     for lane in lanes:
-        lane.signals.set(Signals.CANCEL, True)
-        lane.signals.set(Signals.GATE, True)
+        lane.signals.set(ControlWords.CANCEL, True)
+        lane.signals.set(ControlWords.GATE, True)
     give_up = time.monotonic() + _FINISH_S
     while any(lane.busy for lane in lanes) and time.monotonic() < give_up:
         time.sleep(0.005)

@@ -9,9 +9,9 @@ from pathlib import Path
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Target
 from schedd.system.host import last_level_cache_bytes, peak_resident_bytes
-from schedd.worker.messages import Load, Setup
+from schedd.worker.messages import Load, WorkerSetup
 from schedd.worker.runner import Paced, Prepared, Runner, longest_step_ms, quickest_ms
-from schedd.worker.slot import Signals, Slot
+from schedd.worker.slot import ControlWords, Slot
 from schedd.worker.variant import Variant
 
 _SIGNAL_MS = 0.2  # allowed for SIGSTOP to reach every thread; not measured
@@ -19,7 +19,7 @@ _IN_A_GROUP = "SIGSTOP would stop its whole group"
 
 
 class CpuRunner(Runner):
-    def __init__(self, setup: Setup, load: Load, signals: Signals) -> None:
+    def __init__(self, setup: WorkerSetup, load: Load, signals: ControlWords) -> None:
         self._load, self._signals = load, signals
         self._workloads = len(setup.channels)
         self._buffers: list[ctypes.Array[ctypes.c_char]] = []

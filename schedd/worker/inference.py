@@ -12,8 +12,8 @@ from schedd.worker.proof import prove
 from schedd.worker.runner import Runner
 from schedd.worker.shapes import check_rows_are_apart, every_shape
 from schedd.worker.slot import Layout, Slot
-from schedd.worker.stager import Feeder
-from schedd.worker.state_store import Recurrence, check_state
+from schedd.worker.stager import InputStager
+from schedd.worker.state_store import StateStore, check_state
 from schedd.worker.variant import Variant
 
 _AS_READY = Done()
@@ -36,9 +36,9 @@ class Inference:
             Variant(m, runner, self._slot, base, load.state) for m in models
         ]
         self._recurrence = (
-            Recurrence(runner, model, load.state, 2 * load.max_states) if load.state else None
+            StateStore(runner, model, load.state, 2 * load.max_states) if load.state else None
         )
-        self._feeder = Feeder(runner, variants[0], overlaps=not self._batched)
+        self._feeder = InputStager(runner, variants[0], overlaps=not self._batched)
 
         results = b"".join(array.tobytes() for array in variants[0].warm().values())
         for variant in variants[1:]:

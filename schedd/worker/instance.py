@@ -22,7 +22,7 @@ from schedd.worker.inference import Inference
 from schedd.worker.messages import Done, Expect, Failed, GatesBroken, Load, Ready, Run, Stage, Warm
 from schedd.worker.model_files import FileChanged, ModelFiles
 from schedd.worker.runner import GatesUnusable, Runner
-from schedd.worker.slot import Signals
+from schedd.worker.slot import ControlWords
 from schedd.worker.streaming import Streaming
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _TIDY_S = 5
 _STAGE_POLL_S = 200e-6
 
 
-class Lane:
+class ModelInstance:
     _load: Load
     _files: ModelFiles
     _runner: Runner
@@ -40,7 +40,7 @@ class Lane:
     _service: Inference | Streaming
 
     def __init__(
-        self, channel: int, slot: int, new_runner: Callable[[Load, Signals], Runner]
+        self, channel: int, slot: int, new_runner: Callable[[Load, ControlWords], Runner]
     ) -> None:
         self._channel = socket.socket(fileno=channel)
         self._channel.setblocking(True)
@@ -53,7 +53,7 @@ class Lane:
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self._slot_descriptor = slot
         self._new_runner = new_runner
-        self.signals = Signals(slot)
+        self.signals = ControlWords(slot)
         self.busy = False
 
     def serve(self) -> None:
@@ -72,13 +72,13 @@ class Lane:
         self.busy = True
         try:
             answer = self._service.launch(run)
-            self.signals.set(Signals.EXPECTING, False)
+            self.signals.set(ControlWords.EXPECTING, False)
             if self._service.ready.overlaps and not run.spin:
                 self._stage_the_next()
             self._runner.wait(spin=run.spin)
             self._files.check()
         except Exception as error:
-            self.signals.set(Signals.EXPECTING, False)
+            self.signals.set(ControlWords.EXPECTING, False)
             bad_input = isinstance(error, BadInput)
             answer = Failed(_describe(error), not self._runner.recover(), bad_input)
         self.busy = False
@@ -106,7 +106,7 @@ class Lane:
 
     def _stand_by(self, expect: Expect) -> None:
         spin_at_ns = expect.spin_at_ns
-        while not self._poll.poll(0) and self.signals.is_set(Signals.EXPECTING):
+        while not self._poll.poll(0) and self.signals.is_set(ControlWords.EXPECTING):
             now_ns = time.monotonic_ns()
             if now_ns > expect.until_ns:
                 return

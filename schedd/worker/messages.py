@@ -9,8 +9,8 @@ from typing import TypeAlias
 import msgspec
 
 from schedd.admission.profile import Profile
-from schedd.devices.partitions.shares import Want
-from schedd.protocol.messages import Place
+from schedd.devices.partitions.shares import SmRequest
+from schedd.protocol.messages import BufferRef
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Source
 from schedd.tensors import Signature, TensorSpec
@@ -20,12 +20,12 @@ MAX_BYTES = 128 * 1024
 MAX_PART_BYTES = 100 * 1024
 
 
-class Setup(msgspec.Struct, frozen=True):
+class WorkerSetup(msgspec.Struct, frozen=True):
     """A worker process's argument."""
 
     channels: list[tuple[int, int]]  # each workload's socket and slot descriptors
     cores: tuple[int, ...]  # none on a GPU
-    green: dict[str, Want]
+    green: dict[str, SmRequest]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -60,13 +60,15 @@ class Stage(_Message):
 
     number: int
     variant: int
-    shared_inputs: dict[str, Place]
+    shared_inputs: dict[str, BufferRef]
 
 
 class Run(_Message):
     number: int
     variant: int
-    shared_inputs: list[dict[str, Place]]  # for each job of a batch; other inputs are in the slot
+    shared_inputs: list[
+        dict[str, BufferRef]
+    ]  # for each job of a batch; other inputs are in the slot
     pausable: bool
     spin: bool  # wait for the GPU on a core, which answers sooner
     more: bool  # another is waiting

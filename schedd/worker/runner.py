@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from schedd.admission.residency import Kernel
-from schedd.protocol.messages import Place
+from schedd.protocol.messages import BufferRef
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Target
 from schedd.worker.slot import Slot
@@ -90,7 +90,7 @@ class Runner(ABC):
     def pace(self) -> None:
         """Called between steps: keeps few in flight, and adds none at a shut gate."""
 
-    def reachable(self, place: Place, nbytes: int) -> int | None:
+    def reachable(self, place: BufferRef, nbytes: int) -> int | None:
         """A host address from which a client's tensor can be uploaded as it lies."""
         return None
 

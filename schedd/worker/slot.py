@@ -18,7 +18,7 @@ GATE_OPEN = 1
 _POLL_S = 50e-6
 
 
-class Signals:
+class ControlWords:
     """Words that the GPU polls, each on a cache line of its own."""
 
     GATE, EXPECTING, CANCEL = 0, 128, 256  # offsets in bytes
@@ -42,7 +42,7 @@ class Signals:
 def new_slot_file() -> int:
     descriptor = os.memfd_create("schedd-slot")
     os.ftruncate(descriptor, mmap.PAGESIZE)
-    Signals(descriptor).set(Signals.GATE, True)
+    ControlWords(descriptor).set(ControlWords.GATE, True)
     return descriptor
 
 

@@ -1,7 +1,7 @@
 """Brings a job's inputs to the device, by the shortest way that they allow."""
 
 from schedd.protocol import segments
-from schedd.protocol.messages import Place
+from schedd.protocol.messages import BufferRef
 from schedd.tensors import pack
 from schedd.worker.messages import Run, Stage
 from schedd.worker.runner import Runner
@@ -10,7 +10,7 @@ from schedd.worker.variant import Variant
 _WORTH_OVERLAPPING = 256 << 10
 
 
-class Feeder:
+class InputStager:
     def __init__(self, runner: Runner, largest: Variant, *, overlaps: bool) -> None:
         self._runner = runner
         offsets, size = pack(largest.inputs.values())
@@ -57,7 +57,7 @@ class Feeder:
             pass
         copier.end()
 
-    def _on_host(self, variant: Variant, name: str, place: Place) -> int:
+    def _on_host(self, variant: Variant, name: str, place: BufferRef) -> int:
         array = variant.input_arrays[name]
         if address := self._runner.reachable(place, array.nbytes):
             return address

@@ -22,7 +22,7 @@ def check_state(state: Mapping[str, str], model: Model) -> None:
             )
 
 
-class Recurrence:
+class StateStore:
     """The model's own tensors are only a copy, so trials and failed steps change no state."""
 
     def __init__(self, runner: Runner, model: Model, state: Mapping[str, str], count: int) -> None:

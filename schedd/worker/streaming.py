@@ -15,7 +15,7 @@ from schedd.worker.measure import footprint_of, profile_of
 from schedd.worker.messages import MAX_PART_BYTES, Done, Load, Part, Ready, Run
 from schedd.worker.proof import prove
 from schedd.worker.runner import Prepared, Runner
-from schedd.worker.slot import Layout, Signals, Slot, new_slot_file
+from schedd.worker.slot import ControlWords, Layout, Slot, new_slot_file
 from schedd.worker.variant import Variant
 
 _Parts = Generator[Mapping[str, Any], None, None]
@@ -54,7 +54,7 @@ class Streaming:
         if load.state or len(load.batches) > 1:
             raise ScheddError(f"it streams, so remove {'state' if load.state else 'batch'}")
         self._model, self._runner, self._send = model, runner, send
-        self._signals = Signals(descriptor)
+        self._signals = ControlWords(descriptor)
         signature = Signature(dict(model.inputs), load.source.sizes)
         self._shapes = signature.variants()
         self._slot = Slot(descriptor, Layout.holding(self._shapes, [{}]))
@@ -105,7 +105,7 @@ class Streaming:
                 self._send(Part(_encode(part)))
                 if run.pausable:
                     self._signals.wait_at_gate()
-                if self._signals.is_set(Signals.CANCEL):
+                if self._signals.is_set(ControlWords.CANCEL):
                     break
         if run.write_state is not None:
             self._model.inner.keep(run.write_state)

@@ -12,9 +12,9 @@ import pytest
 
 from schedd.client import Client, JobFailed, JobRefused
 from schedd.config import BrokerConfig
-from schedd.daemon.frontend.dedup import MAX_REMEMBERED, RecentJobs
+from schedd.daemon.frontend.dedup import MAX_REMEMBERED, DedupCache
 from schedd.protocol.topics import JobId
-from schedd.transport.mqtt import Link
+from schedd.transport.mqtt import MqttConnection
 from tests.daemon.test_recurrent import observations, recurrent
 from tests.daemon.workers.test_supervision import factor_of, scaling
 from tests.support import ROOT, Mosquitto, alive, connect, critical, eventually, serving, until
@@ -67,7 +67,7 @@ async def test_nagle_is_off_on_each_new_broker_connection():
 async def test_a_connection_lost_with_a_write_pending_leaves_no_descriptor_watched(mosquitto):
     errors, connection = [], BrokerConfig(url=mosquitto.url).connection()
     asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-    link = Link(connection, "pending", ["unused"], lambda *_: None, lambda: None, qos=0)
+    link = MqttConnection(connection, "pending", ["unused"], lambda *_: None, lambda: None, qos=0)
     link.start()
     await until(lambda: link.connected)
     paho = link._session._client
@@ -100,7 +100,7 @@ asyncio.run(main())
 
 
 def test_the_memory_of_finished_jobs_is_bounded_and_open_ones_are_never_forgotten():
-    recent, running = RecentJobs(), JobId("w", "c", "running")
+    recent, running = DedupCache(), JobId("w", "c", "running")
     finished = [JobId("w", "c", str(number)) for number in range(MAX_REMEMBERED + 1)]
     assert recent.open(running, 0)
     for job in finished:

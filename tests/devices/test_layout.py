@@ -6,7 +6,7 @@ from schedd.config import Config
 from schedd.daemon.workers.specs import assign
 from schedd.devices.mig import Instance
 from schedd.devices.partitions.layout import lay_out, place
-from schedd.devices.partitions.shares import Want, share_cores, share_sms
+from schedd.devices.partitions.shares import SmRequest, share_cores, share_sms
 from schedd.errors import ScheddError
 from schedd.worker.cuda.spacing import host_pacing, pause_points
 
@@ -68,7 +68,7 @@ def test_processes_are_shared_only_by_a_group_or_green_contexts():
 
 @given(st.lists(st.none() | st.integers(1, 70), min_size=1, max_size=4), st.integers(0, 12))
 def test_sm_shares_are_disjoint_and_large_enough(asked, remainder):
-    wants = {str(index): Want(sms) for index, sms in enumerate(asked)}
+    wants = {str(index): SmRequest(sms) for index, sms in enumerate(asked)}
     try:
         shares = share_sms(wants, 15, 8, remainder)
     except ScheddError:

@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from schedd.scheduler.period import Beat
+from schedd.scheduler.period import PeriodEstimator
 from tests.planning import admitted, job
 from tests.scheduler.simulation import MS, World
 
 
 def follow(times_ms, declared_ms=10):
     """For each arrival: whether it had a window, and if so how long after its start it came."""
-    beat, found, last_ms = Beat(declared_ms * MS), [], 0
+    beat, found, last_ms = PeriodEstimator(declared_ms * MS), [], 0
     for at_ms in times_ms:
         window = beat.window(max(1, round((at_ms - last_ms) * MS / beat.period_ns)))
         inside = window and window.first_ns - 0.1 * MS <= at_ms * MS <= window.last_ns

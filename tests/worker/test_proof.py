@@ -10,9 +10,9 @@ from schedd.errors import ScheddError
 from schedd.runtimes.base import Model
 from schedd.tensors import TensorSpec
 from schedd.worker.cpu import CpuRunner
-from schedd.worker.messages import Setup
+from schedd.worker.messages import WorkerSetup
 from schedd.worker.proof import check_replay, prove
-from schedd.worker.slot import Layout, Signals, Slot, new_slot_file
+from schedd.worker.slot import ControlWords, Layout, Slot, new_slot_file
 from schedd.worker.variant import Variant
 
 
@@ -49,7 +49,7 @@ class Scaling(Model):
 def variant_of(model):
     descriptor = new_slot_file()
     slot = Slot(descriptor, Layout.holding([model.inputs], [model.outputs]))
-    runner = CpuRunner(Setup([], (0,), {}), None, Signals(descriptor))
+    runner = CpuRunner(WorkerSetup([], (0,), {}), None, ControlWords(descriptor))
     return Variant(model, runner, slot, slot.address)
 
 

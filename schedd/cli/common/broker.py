@@ -10,7 +10,7 @@ from typing import NamedTuple
 from schedd.client import Unavailable
 from schedd.protocol import topics
 from schedd.transport.credentials import Broker
-from schedd.transport.mqtt import KEEPALIVE_S, Link
+from schedd.transport.mqtt import KEEPALIVE_S, MqttConnection
 
 _ROUNDS = 21  # a new connection acknowledges its first few packets at once, which hides Nagle
 _WRITTEN_WITHIN_S = 0.003
@@ -25,7 +25,7 @@ class Measured(NamedTuple):
 async def measure(broker: Broker, node: str) -> Measured:
     """Raises Unavailable. Nagle's algorithm holds back the second of two small answers."""
     name = f"probe-{secrets.token_hex(4)}"
-    link = Link(broker, name, [], lambda *_: None, lambda: None, qos=0)
+    link = MqttConnection(broker, name, [], lambda *_: None, lambda: None, qos=0)
     filters: list[str] = []
 
     async def subscribe_ms(count: int) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import ConfigDict, Field
 
 from schedd.client import Client, Unavailable
-from schedd.client.transports import SocketWay
+from schedd.client.transports import UnixTransport
 from schedd.config.endpoints import BrokerConfig, SocketConfig
 from schedd.config.fields import Name, Section
 from schedd.config.load import load_toml
@@ -23,7 +23,7 @@ USUAL_CONFIGS = (Path("schedd.toml"), Path("/etc/schedd/schedd.toml"))
 _ANSWERS_WITHIN_S = 3
 
 
-class _Doors(Section):
+class _Endpoints(Section):
     """Only the keys that say where the daemon is, so that a mistake in the rest is no obstacle."""
 
     model_config = ConfigDict(extra="ignore")
@@ -55,7 +55,7 @@ def config_to_use(named: Path | None, url: str | None, node: str | None) -> Path
 def locate(config: Path | None, url: str | None, node: str | None) -> Whereabouts:
     """Options outrank a named config, which outranks the environment."""
     config = config_to_use(config, url, node)
-    doors = load_toml(config, _Doors) if config else _Doors()
+    doors = load_toml(config, _Endpoints) if config else _Endpoints()
     environment = {} if config else os.environ
     node = node or environment.get("SCHEDD_NODE") or doors.node
     broker_url = url or environment.get("SCHEDD_BROKER") or doors.broker.url
@@ -119,7 +119,7 @@ def _why_shut(url: str, node: str) -> str | None:
     """Spares the wait for a daemon to come, which the client is made for."""
     if url.startswith(UNIX):
         try:
-            SocketWay(url, node).connect().close()
+            UnixTransport(url, node).connect().close()
         except OSError as error:
             return str(error)
     elif (address := addresses.broker_address(url)).is_loopback and not why_not_free(address):

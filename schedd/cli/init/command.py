@@ -88,7 +88,7 @@ def init(
         pixels=pixels or (),
         settings=settings or (),
     )
-    doors = machine.Doors(node, broker, metrics)
+    doors = machine.Endpoints(node, broker, metrics)
     order = generate.Order(wishes, output, force, device, record, mig, doors)
     attended = sys.stdin.isatty() and sys.stderr.isatty() and not as_json
     written = generate.write_config(order, progress, _ask_pixels if attended else lambda _: None)

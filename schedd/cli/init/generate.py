@@ -15,8 +15,8 @@ from schedd.cli.common.discovery import locate, status_of
 from schedd.cli.doctor.frameworks import check_frameworks
 from schedd.cli.doctor.gpu import check_driver
 from schedd.cli.init.images import PIXELS
-from schedd.cli.init.machine import Doors, Note, choose_device, choose_doors
-from schedd.cli.init.options import Wish
+from schedd.cli.init.machine import Endpoints, Note, choose_device, choose_doors
+from schedd.cli.init.options import WorkloadOptions
 from schedd.cli.init.toml_writer import Table, as_toml, line
 from schedd.cli.init.workloads import read_model, workload_table
 from schedd.config import Config
@@ -26,13 +26,13 @@ from schedd.errors import ScheddError
 
 
 class Order(NamedTuple):
-    wishes: Mapping[str, Wish]
+    wishes: Mapping[str, WorkloadOptions]
     path: Path
     overwrite: bool
     device: str | None
     record: str | None
     mig: bool
-    doors: Doors
+    doors: Endpoints
 
 
 class Written(NamedTuple):

@@ -38,7 +38,7 @@ class Device(NamedTuple):
     environment: dict[str, str] = {}
 
 
-class Doors(NamedTuple):
+class Endpoints(NamedTuple):
     """None leaves it to the default."""
 
     node: str | None
@@ -108,7 +108,7 @@ def _present_instances(index: int | None) -> list[Table]:
     return tables
 
 
-def choose_doors(wanted: Doors, note: Note, *, afar: bool) -> tuple[str | None, list[Table]]:
+def choose_doors(wanted: Endpoints, note: Note, *, afar: bool) -> tuple[str | None, list[Table]]:
     """The node's name, unless the host's will do, and the [broker] and [metrics] tables."""
     try:
         check_name(wanted.node or default_node())

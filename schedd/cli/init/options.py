@@ -14,7 +14,7 @@ from schedd.transport.addresses import NAME
 
 
 @dataclass
-class Wish:
+class WorkloadOptions:
     model: str
     inputs: dict[str, TensorSpec] = field(default_factory=dict)
     settings: dict[Key, Any] = field(default_factory=dict)
@@ -29,15 +29,15 @@ def read_wishes(
     inputs: Sequence[str] = (),
     pixels: Sequence[str] = (),
     settings: Sequence[str] = (),
-) -> dict[str, Wish]:
+) -> dict[str, WorkloadOptions]:
     """An option that names no workload is for the first."""
-    wishes: dict[str, Wish] = {}
+    wishes: dict[str, WorkloadOptions] = {}
     for text in models:
         name, model = _named(text, wishes)
-        wishes[name] = Wish(model)
+        wishes[name] = WorkloadOptions(model)
     first = next(iter(wishes))
 
-    def addressed(text: str) -> tuple[Wish, str]:
+    def addressed(text: str) -> tuple[WorkloadOptions, str]:
         name, _, value = text.rpartition("=")
         if name and name not in wishes:
             raise ScheddError(f"no workload is called {name!r}; {suggest(name, wishes)}")
@@ -51,7 +51,7 @@ def read_wishes(
             raise ScheddError(f"{kind!r} cannot be --pixels: write {' or '.join(PIXELS)}")
         wish.pixels = kind
 
-    def owned(key: str) -> tuple[Wish, str]:
+    def owned(key: str) -> tuple[WorkloadOptions, str]:
         name, dot, rest = key.partition(".")
         return (wishes[name], rest) if dot and name in wishes else (wishes[first], key)
 
@@ -64,7 +64,7 @@ def read_wishes(
     return wishes
 
 
-def _named(text: str, taken: dict[str, Wish]) -> tuple[str, str]:
+def _named(text: str, taken: dict[str, WorkloadOptions]) -> tuple[str, str]:
     name, equals, model = text.partition("=")
     if equals and NAME.fullmatch(name):
         if name in taken:

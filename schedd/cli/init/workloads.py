@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from schedd.cli.init.images import add_image
-from schedd.cli.init.options import Wish
+from schedd.cli.init.options import WorkloadOptions
 from schedd.cli.init.toml_writer import Table, line
 from schedd.cli.inspection import inspect_model
 from schedd.cli.inspection.draft import Draft
@@ -23,7 +23,7 @@ _COMMENTS = {
 }
 
 
-def read_model(wish: Wish, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
+def read_model(wish: WorkloadOptions, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
     """`afar` is for a device that is not this machine's."""
     try:
         given = _as_tables(wish)
@@ -36,7 +36,12 @@ def read_model(wish: Wish, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
 
 
 def workload_table(
-    name: str, wish: Wish, draft: Draft, ask_pixels: Callable[[], str | None], *, afar: bool
+    name: str,
+    wish: WorkloadOptions,
+    draft: Draft,
+    ask_pixels: Callable[[], str | None],
+    *,
+    afar: bool,
 ) -> Table:
     table = Table(f"workloads.{name}", {("model",): wish.model}, dict(_COMMENTS), draft.guesses)
     _add_class(table, wish, streams=draft.streams)
@@ -58,11 +63,11 @@ def workload_table(
     return table
 
 
-def _as_tables(wish: Wish) -> dict[str, Any]:
+def _as_tables(wish: WorkloadOptions) -> dict[str, Any]:
     return tomllib.loads("\n".join(line(*setting) for setting in wish.settings.items()))
 
 
-def _add_class(table: Table, wish: Wish, *, streams: bool) -> None:
+def _add_class(table: Table, wish: WorkloadOptions, *, streams: bool) -> None:
     rate, deadline = wish.settings.get(("rate_hz",)), wish.settings.get(("deadline_ms",))
     if streams:
         if rate:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from schedd.admission.schedulability import Ledger, lateness
-from schedd.daemon.control.online import Rehearsed
+from schedd.admission.schedulability import Schedulability, lateness
+from schedd.daemon.control.online import AdmissionResult
 from schedd.devices.partitions.layout import Partition
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.holds import Holds
@@ -15,7 +15,7 @@ from schedd.scheduler.workload import Workload
 class Deployment:
     def __init__(
         self,
-        rehearsed: Rehearsed,
+        rehearsed: AdmissionResult,
         dispatcher: Dispatcher,
         before: Mapping[str, Workload],
         is_taken_out: Callable[[Workload], bool],
@@ -70,7 +70,7 @@ class Deployment:
         self._observed_ms, before = observed_ms, self.broken
         now = [replace(d, observed_ms=observed_ms.get(name, 0)) for name, d in demands.items()]
         if observed_ms:
-            self._take_stock(Ledger(self.config, self.admission.supply, now, headroom=0))
+            self._take_stock(Schedulability(self.config, self.admission.supply, now, headroom=0))
         else:
             self._take_stock(self.admission.ledger)
         return self.broken.keys() != before.keys()
@@ -83,7 +83,7 @@ class Deployment:
         solo = workload.profile.at_pace(config.period_ms if config.critical else 0, contended=False)
         return workload.typical_ns / 1e6 / solo.typical_ms
 
-    def _take_stock(self, ledger: Ledger) -> None:
+    def _take_stock(self, ledger: Schedulability) -> None:
         self.uses = {name: ledger.uses(name) for name in self.admission.supply.capacities}
         responses = [(demand, ledger.response(demand)) for demand in ledger.demands]
         self.predicted_ms = {d.name: response.total_ms for d, response in responses if response}

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from schedd.admission.bandwidth import Figure, budget_bandwidth
+from schedd.admission.bandwidth import SourcedValue, budget_bandwidth
 from schedd.admission.candidates import CPU
 from schedd.admission.profile import MIB
-from schedd.admission.supply import Capacity, Pool, Supply
+from schedd.admission.supply import Capacity, MemoryDomain, Supply
 from schedd.config import Config
 from schedd.devices import DeviceRecord
 from schedd.devices.mig import Instance, planner, thor
@@ -26,8 +26,8 @@ def survey(config: Config, partitions: Mapping[str, Partition], *, measure: bool
     """Blocks. `measure` times a large copy, so nothing else may be using the device."""
     if config.device.gpu_index is None:
         cores = len(os.sched_getaffinity(0))
-        bandwidth = Figure(host.copy_gbps(cores), "measured") if measure else None
-        pool = Pool(WHOLE, bandwidth, Figure(host.available_bytes(), "measured"))
+        bandwidth = SourcedValue(host.copy_gbps(cores), "measured") if measure else None
+        pool = MemoryDomain(WHOLE, bandwidth, SourcedValue(host.available_bytes(), "measured"))
         return Supply(CPU, None, _cores(partitions, pool))
     first = next(iter(partitions.values()))
     if not first.instance:
@@ -95,7 +95,7 @@ def survey_record(config: Config, record: DeviceRecord) -> Supply:
             share = memory_mib / max(profile.memory_mib for profile in record.mig_profile)
             bandwidth = whole.bandwidth_gbps
             bandwidth = bandwidth and bandwidth._replace(value=bandwidth.value * share)
-            pool = Pool(name, bandwidth, Figure(memory_mib * MIB, "attribute"))
+            pool = MemoryDomain(name, bandwidth, SourcedValue(memory_mib * MIB, "attribute"))
         capacities[name] = _capacity(record, partition, usable_sms(profiles[name], state), pool)
     return Supply(record.device_name, record, capacities)
 
@@ -123,15 +123,15 @@ def _whole_or_green(gpu: DeviceRecord, partitions: Mapping[str, Partition]) -> S
     return Supply(gpu.device_name, gpu, capacities)
 
 
-def _cores(partitions: Mapping[str, Partition], pool: Pool) -> dict[str, Capacity]:
+def _cores(partitions: Mapping[str, Partition], pool: MemoryDomain) -> dict[str, Capacity]:
     return {name: Capacity(p, len(p.cores), 0, pool) for name, p in partitions.items()}
 
 
-def _capacity(gpu: DeviceRecord, partition: Partition, sms: int, pool: Pool) -> Capacity:
+def _capacity(gpu: DeviceRecord, partition: Partition, sms: int, pool: MemoryDomain) -> Capacity:
     return Capacity(partition, sms, sms * gpu.max_threads_per_sm, pool)
 
 
-def _pool(name: str, gpu: DeviceRecord) -> Pool:
+def _pool(name: str, gpu: DeviceRecord) -> MemoryDomain:
     free = gpu.free_memory_bytes
-    memory = Figure(free, "measured") if free else Figure(gpu.memory_bytes, "attribute")
-    return Pool(name, budget_bandwidth(gpu), memory)
+    memory = SourcedValue(free, "measured") if free else SourcedValue(gpu.memory_bytes, "attribute")
+    return MemoryDomain(name, budget_bandwidth(gpu), memory)

@@ -15,7 +15,7 @@ from schedd.runtimes.kernels import check_kernel
 from schedd.tensors import Signature
 
 
-def admit_on_paper(config: Config, supply: Supply, faults: Mapping[str, str] = {}) -> Admission:
+def admit_offline(config: Config, supply: Supply, faults: Mapping[str, str] = {}) -> Admission:
     """`faults` tells why a workload would not load."""
     store, keys = ProfileStore(config), model_keys(config)
     known = {name: store.find_all(key) for name, key in keys.items()}

@@ -17,7 +17,7 @@ from schedd.daemon.control.calibration import Calibration
 from schedd.daemon.control.discovery import with_sms_seen
 from schedd.daemon.control.offline import check_image, unfit
 from schedd.daemon.control.profiler import Profiler
-from schedd.daemon.workers.manager import Fleet
+from schedd.daemon.workers.manager import WorkerManager
 from schedd.daemon.workers.specs import assign
 from schedd.daemon.workers.supervisor import WorkloadError
 from schedd.devices.partitions.layout import place
@@ -30,12 +30,12 @@ _ROUNDS = 6
 _NO_TIME = Times(1e-3, 1e-3)
 
 
-class Rehearsed(NamedTuple):
+class AdmissionResult(NamedTuple):
     admission: Admission
     models: Mapping[str, Workload]  # warm, and on their trial terms unless they already serve
 
 
-class Rehearsal:
+class OnlineAdmission:
     """Leaves `serving` as it is. The caller adopts the result, or has the fleet drop it."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Rehearsal:
         config: Config,
         supply: Supply,
         dispatcher: Dispatcher,
-        fleet: Fleet,
+        fleet: WorkerManager,
         serving: Mapping[str, Workload],
     ) -> None:
         self._config = config
@@ -56,11 +56,11 @@ class Rehearsal:
         self._unfit: dict[str, str] = {}  # why each cannot run, whatever the budgets
         self._optional = {name for name, w in config.workloads.items() if not w.required}
 
-    async def run(self) -> Rehearsed:
+    async def run(self) -> AdmissionResult:
         with contextlib.closing(self._profiler):
             return await self._settle()
 
-    async def _settle(self) -> Rehearsed:
+    async def _settle(self) -> AdmissionResult:
         config = self._config
         self._unfit = await asyncio.to_thread(unfit, config, self._supply)
         partitions = self._supply.partitions
@@ -82,7 +82,7 @@ class Rehearsal:
                 continue
             if admission.placement == placement or admission.blocked:
                 admitted = {name: models[name] for name in admission.admitted if name in models}
-                return Rehearsed(admission, admitted)
+                return AdmissionResult(admission, admitted)
             placement = admission.placement
         raise ScheddError("workloads: no placement settles: give each one a partition")
 

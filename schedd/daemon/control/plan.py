@@ -9,10 +9,10 @@ from schedd.admission.decision import Admission
 from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.control.discovery import survey, survey_record
-from schedd.daemon.control.offline import admit_on_paper
-from schedd.daemon.control.online import Rehearsal
+from schedd.daemon.control.offline import admit_offline
+from schedd.daemon.control.online import OnlineAdmission
 from schedd.daemon.control.profile_cache import model_key
-from schedd.daemon.workers.manager import Fleet
+from schedd.daemon.workers.manager import WorkerManager
 from schedd.devices import DeviceRecord
 from schedd.devices.partitions.acquire import find_partitions
 from schedd.devices.partitions.lock import gpu_lock_if_free
@@ -31,21 +31,21 @@ def plan(
     if not config.partitions:
         config.check_has_workloads()
     if record:
-        return admit_on_paper(config, survey_record(config, record), find_faults(config, True))
+        return admit_offline(config, survey_record(config, record), find_faults(config, True))
     partitions = find_partitions(config)
     with gpu_lock_if_free(config.device.gpu_index) as free:
         if free:
             return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
         log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
         supply = survey(config, partitions, measure=False)
-        return admit_on_paper(config, supply, find_faults(config, False))
+        return admit_offline(config, supply, find_faults(config, False))
 
 
 async def _rehearse(config: Config, supply: Supply) -> Admission:
     dispatcher = Dispatcher(LoopClock())
     dispatcher.configure(config, supply)
-    fleet = Fleet(dispatcher, model_key)
+    fleet = WorkerManager(dispatcher, model_key)
     try:
-        return (await Rehearsal(config, supply, dispatcher, fleet, {}).run()).admission
+        return (await OnlineAdmission(config, supply, dispatcher, fleet, {}).run()).admission
     finally:
         await fleet.keep_only([], drain_s=0)

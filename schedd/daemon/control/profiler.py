@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from schedd.admission.profile import Times
 from schedd.daemon.workers.supervisor import WorkloadError
 from schedd.policies.base import Ticket
-from schedd.protocol.messages import Failure, Options, Place, Request, Timing
+from schedd.protocol.messages import BufferRef, Failure, Options, Request, Timing
 from schedd.protocol.topics import JobId
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.job import Job, Outcome
@@ -27,7 +27,7 @@ class Profiler:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._numbers = itertools.count()
-        self._staged: dict[Workload, tuple[Spool, dict[str, Place]]] = {}
+        self._staged: dict[Workload, tuple[Spool, dict[str, BufferRef]]] = {}
 
     def close(self) -> None:
         self._staged.clear()
@@ -87,7 +87,7 @@ class Profiler:
         return outcome.timing
 
 
-def _trial_inputs(specs: Specs) -> tuple[Spool, dict[str, Place]]:
+def _trial_inputs(specs: Specs) -> tuple[Spool, dict[str, BufferRef]]:
     """A sample, repeated. Whole frames would leave the daemon's heap that much larger for good."""
     offsets, end = pack(specs.values())
     spool = Spool()  # not in /dev/shm, which may be small
@@ -96,4 +96,4 @@ def _trial_inputs(specs: Specs) -> tuple[Spool, dict[str, Place]]:
         tile = sample({"": TensorSpec(spec.dtype, (_SAMPLE_VALUES,))}, 1)[""].tobytes()
         for at in range(0, spec.nbytes, len(tile)):
             os.pwrite(spool.descriptor, tile[: spec.nbytes - at], start + at)
-    return spool, {n: Place(spool.path, at) for n, at in zip(specs, offsets, strict=True)}
+    return spool, {n: BufferRef(spool.path, at) for n, at in zip(specs, offsets, strict=True)}

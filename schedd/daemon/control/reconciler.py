@@ -10,13 +10,13 @@ from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.control.discovery import survey_again
-from schedd.daemon.control.online import Rehearsal
-from schedd.daemon.frontend.frontends import Doors
+from schedd.daemon.control.online import OnlineAdmission
+from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.workers.draining import DRAIN_S, drain_jobs
-from schedd.daemon.workers.manager import Fleet
+from schedd.daemon.workers.manager import WorkerManager
 from schedd.devices.mig.gpu import Gpu
-from schedd.devices.mig.live import Change, Hands, OwnHands, foresee
+from schedd.devices.mig.live import Change, LocalMigApplier, MigApplier, diff_layout
 from schedd.devices.partitions.acquire import find_partitions
 from schedd.devices.partitions.layout import cuda_environment
 from schedd.errors import ScheddError
@@ -29,16 +29,20 @@ log = logging.getLogger(__name__)
 _WITHDRAWN = Failure("refused", Reason.DRAINING, "its workload is no longer served")
 
 
-class Rollout:
+class Reconciler:
     def __init__(
-        self, dispatcher: Dispatcher, doors: Doors, metrics: Metrics, on_change: Callable[[], None]
+        self,
+        dispatcher: Dispatcher,
+        doors: Frontends,
+        metrics: Metrics,
+        on_change: Callable[[], None],
     ) -> None:
         self.deployment: Deployment | None = None
         self._dispatcher = dispatcher
         self._doors = doors
         self._metrics = metrics
         self._on_change = on_change
-        self._fleet = Fleet(dispatcher, on_change=on_change)
+        self._fleet = WorkerManager(dispatcher, on_change=on_change)
         self._external: set[Workload] = set()  # those with no crew to see their jobs out
 
     @property
@@ -50,7 +54,7 @@ class Rollout:
         # Trials need rules for the new partitions, while those that serve keep the old ones.
         self._dispatcher.configure(self.deployment.config if self.deployment else config, supply)
         try:
-            rehearsal = Rehearsal(config, supply, self._dispatcher, self._fleet, self.serving)
+            rehearsal = OnlineAdmission(config, supply, self._dispatcher, self._fleet, self.serving)
             rehearsed = await rehearsal.run()
             if rehearsed.admission.blocked:
                 raise ScheddError(rehearsed.admission.blocked)
@@ -69,7 +73,7 @@ class Rollout:
         self.deployment = deployment
         self._external |= {w for w in self.serving.values() if isinstance(w.executor, Holds)}
 
-    async def reload(self, config: Config, hands: Hands | None = None) -> None:
+    async def reload(self, config: Config, hands: MigApplier | None = None) -> None:
         """`hands` have the right to change MIG, should the daemon lack it."""
         assert self.deployment is not None
         self.deployment.config.check_reloadable(config)
@@ -78,8 +82,8 @@ class Rollout:
             hands.check(config.partitions)
         if config.device.split == "mig" and config.device.gpu_index is not None:
             gpu, ours = Gpu.of(config), {child.pid for child in psutil.Process().children(True)}
-            if change := await asyncio.to_thread(foresee, gpu, config.partitions, ours):
-                hands = hands or OwnHands(gpu, change.before, config.partitions)
+            if change := await asyncio.to_thread(diff_layout, gpu, config.partitions, ours):
+                hands = hands or LocalMigApplier(gpu, change.before, config.partitions)
                 hands.check(config.partitions)
                 await self._change_mig(config, change, hands)
                 return
@@ -106,7 +110,7 @@ class Rollout:
         partitions = await asyncio.to_thread(find_partitions, config)
         await self.deploy(config, await asyncio.to_thread(survey_again, config, partitions, before))
 
-    async def _change_mig(self, config: Config, change: Change, hands: Hands) -> None:
+    async def _change_mig(self, config: Config, change: Change, hands: MigApplier) -> None:
         assert self.deployment is not None
         touched = [
             name

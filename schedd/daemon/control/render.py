@@ -8,7 +8,7 @@ import msgspec
 from schedd.admission.decision import Admission
 from schedd.admission.demand import Demand
 from schedd.admission.profile import CONTEXT_BYTES, MIB
-from schedd.admission.schedulability import Use, explain
+from schedd.admission.schedulability import BudgetUsage, explain
 
 _BAR = 20
 _SCALED = "ESTIMATE, scaled from elsewhere"
@@ -88,7 +88,7 @@ def as_text(admission: Admission) -> Iterator[str]:
             yield f"  may use {min(caps):.4g} GB/s"
 
 
-def _bar(use: Use) -> str:
+def _bar(use: BudgetUsage) -> str:
     filled = round(_BAR * use.used / use.limit)
     amounts = f"{use.used:,.1f} of {use.limit:,.1f} {use.unit}"
     origin = "" if use.budget == "time" else f" ({use.origin})"

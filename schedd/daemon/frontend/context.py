@@ -10,13 +10,22 @@ from dataclasses import dataclass, field
 import msgspec
 
 from schedd.daemon.frontend.codec.messages import Answer, Broken, EncodeJson, Rejected
-from schedd.daemon.frontend.codec.offloader import Offload
-from schedd.daemon.frontend.dedup import RecentJobs
+from schedd.daemon.frontend.codec.offloader import CodecProcess
+from schedd.daemon.frontend.dedup import DedupCache
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.errors import Undeliverable
 from schedd.protocol import json_encoding, shm_encoding, tensors_encoding, topics
 from schedd.protocol.hold_encoding import Grant
-from schedd.protocol.messages import Failure, Lent, Options, Place, Reason, Request, Success, Timing
+from schedd.protocol.messages import (
+    BorrowedOutputs,
+    BufferRef,
+    Failure,
+    Options,
+    Reason,
+    Request,
+    Success,
+    Timing,
+)
 from schedd.protocol.topics import JobId
 from schedd.scheduler.clock import Alarm
 from schedd.scheduler.job import Outcome
@@ -33,13 +42,13 @@ _NOT_A_JOB = (Reason.BAD_INPUT, Reason.UNKNOWN_WORKLOAD)
 
 
 @dataclass(slots=True)
-class Caller:
+class ReplyChannel:
     """Where requests come from and replies go. Those that share `jobs` may cancel each other's."""
 
     send: Callable[[str, Payload], None]
     uid: int | None = None
     pooled: bool = False
-    jobs: dict[JobId, "Exchange"] = field(default_factory=dict)
+    jobs: dict[JobId, "RequestContext"] = field(default_factory=dict)
     holds: dict[str, tuple[Workload, JobId]] = field(default_factory=dict)  # the latest granted
     anonymous: bool = False  # anyone may send under any client's name
     gone: bool = False
@@ -50,26 +59,26 @@ class Caller:
 
 
 @dataclass(slots=True)
-class Tally:
+class InflightQuota:
     """What one workload's open requests take. Each has its own, so none can crowd out another."""
 
-    recent: RecentJobs = field(default_factory=RecentJobs)
+    recent: DedupCache = field(default_factory=DedupCache)
     nbytes: int = 0
     converting: int = 0  # with the helper, or behind one of their client's that is
-    lines: dict[str, deque["Exchange"]] = field(default_factory=dict)  # by client
+    lines: dict[str, deque["RequestContext"]] = field(default_factory=dict)  # by client
 
 
 @dataclass(slots=True, eq=False)
-class Exchange:
+class RequestContext:
     node: str
     id: JobId
     encoding: str
     arrived_ns: int
-    caller: Caller
+    caller: ReplyChannel
     workload: Workload | None
-    tally: Tally
+    tally: InflightQuota
     metrics: Metrics
-    offload: Offload
+    offload: CodecProcess
     has_deadline: bool
     options: Options | None = None  # if known before it is submitted, as an image's are
     alarm: Alarm | None = None  # until it is submitted
@@ -77,7 +86,7 @@ class Exchange:
     nbytes: int = 0
     spool: Spool | None = None
     decoded: Request | None = None  # while it waits for an earlier one to be decoded
-    shared_outputs: Place | None = None
+    shared_outputs: BufferRef | None = None
     settle: Callable[[bool], None] | None = None
     parts: int = 0
     submitted: bool = False
@@ -124,7 +133,7 @@ class Exchange:
     def _send_success(self, success: Success) -> bool:
         """False if a thread or the helper must encode it first."""
         self.settle = success.settle
-        if isinstance(success.outputs, Lent):
+        if isinstance(success.outputs, BorrowedOutputs):
             self._copy_in_a_thread(success, success.outputs.keep())
             return False
         if self.encoding in _AS_JSON or (self.workload and self.workload.streams):

@@ -10,9 +10,9 @@ from schedd.daemon.frontend.codec.messages import (
     Done,
     Task,
 )
-from schedd.daemon.frontend.context import Exchange
+from schedd.daemon.frontend.context import RequestContext
 from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding, topics
-from schedd.protocol.messages import BadInput, Options, Place, Request, options_from_text
+from schedd.protocol.messages import BadInput, BufferRef, Options, Request, options_from_text
 from schedd.scheduler.workload import Workload
 from schedd.transport.frames import Payload
 from schedd.transport.spool import Spool
@@ -26,7 +26,7 @@ def needs_spool(encoding: str, size: int, *, critical: bool) -> bool:
     return size > inline[critical] if inline else encoding == "image"
 
 
-def decode(exchange: Exchange, workload: Workload, payload: Payload) -> Request:
+def decode(exchange: RequestContext, workload: Workload, payload: Payload) -> Request:
     signature, streams = workload.signature, workload.streams
     if exchange.encoding == "tensors":
         return tensors_encoding.decode_request(payload, signature, streams=streams)
@@ -48,7 +48,7 @@ def decode(exchange: Exchange, workload: Workload, payload: Payload) -> Request:
     return hold_encoding.decode_request(payload)
 
 
-def task_for(exchange: Exchange, workload: Workload) -> Task:
+def task_for(exchange: RequestContext, workload: Workload) -> Task:
     assert exchange.spool is not None
     if exchange.encoding == "json":
         return DecodeJson(exchange.spool.path, workload.signature, workload.streams)
@@ -57,12 +57,12 @@ def task_for(exchange: Exchange, workload: Workload) -> Task:
     return DecodeImage(exchange.spool.path, workload.signature, table)
 
 
-def request_from(exchange: Exchange, answer: Answer) -> Request:
+def request_from(exchange: RequestContext, answer: Answer) -> Request:
     assert exchange.spool is not None and not isinstance(answer, Done)
     if not isinstance(answer, Decoded):
         raise BadInput(answer.detail)
     options = exchange.options or answer.options
-    places = {name: Place(exchange.spool.path, at) for name, at in answer.offsets.items()}
+    places = {name: BufferRef(exchange.spool.path, at) for name, at in answer.offsets.items()}
     return Request(options, {}, places, None, answer.variant, answer.params, exchange.spool)
 
 

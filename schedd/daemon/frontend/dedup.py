@@ -8,7 +8,7 @@ REMEMBER_NS = 60 * 10**9
 MAX_REMEMBERED = 20_000
 
 
-class RecentJobs:
+class DedupCache:
     """An id is kept while its job is open, and for a bounded time and number after."""
 
     def __init__(self) -> None:

@@ -11,9 +11,9 @@ from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.dry_run import DryRun
 from schedd.daemon.frontend.broker.embedded import embedded_broker
-from schedd.daemon.frontend.handler import Intake
-from schedd.daemon.frontend.mqtt.frontend import MqttFront
-from schedd.daemon.frontend.unix import SocketFront
+from schedd.daemon.frontend.handler import RequestHandler
+from schedd.daemon.frontend.mqtt.frontend import MqttFrontend
+from schedd.daemon.frontend.unix import UnixFrontend
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.protocol import segments
 from schedd.protocol.messages import Failure
@@ -25,7 +25,7 @@ from schedd.transport.addresses import UNIX
 _SWEEP_S = 5
 
 
-class Doors:
+class Frontends:
     def __init__(
         self,
         config: Config,
@@ -34,9 +34,9 @@ class Doors:
         on_change: Callable[[], None],
     ) -> None:
         self._config, self._dispatcher = config, dispatcher
-        self._intake = Intake(dispatcher, metrics)
-        self._socket = SocketFront(config, self._intake)
-        self._mqtt = MqttFront(config, self._intake, metrics, on_change)
+        self._intake = RequestHandler(dispatcher, metrics)
+        self._socket = UnixFrontend(config, self._intake)
+        self._mqtt = MqttFrontend(config, self._intake, metrics, on_change)
 
     @property
     def problem(self) -> str | None:

@@ -15,8 +15,13 @@ from schedd.admission.decision import Refusal
 from schedd.config import Config
 from schedd.daemon.frontend import decoding, limits
 from schedd.daemon.frontend.codec.messages import Answer, Broken, Wake
-from schedd.daemon.frontend.codec.offloader import Offload
-from schedd.daemon.frontend.context import INLINE_JSON_VALUES, Caller, Exchange, Tally
+from schedd.daemon.frontend.codec.offloader import CodecProcess
+from schedd.daemon.frontend.context import (
+    INLINE_JSON_VALUES,
+    InflightQuota,
+    ReplyChannel,
+    RequestContext,
+)
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.policies.base import Ticket
 from schedd.protocol import topics
@@ -39,13 +44,16 @@ _CANCELLED = Failure("refused", Reason.CANCELLED, "it was cancelled")
 _SPENT = Failure("refused", Reason.TOO_LATE, "its deadline_ms is zero or less")
 
 
-class Intake:
+class RequestHandler:
     def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self._dispatcher = dispatcher
         self.hush = dispatcher.hush
         self._metrics = metrics
-        self._tallies: dict[str | None, Tally] = defaultdict(Tally)
-        self._offloads = {True: Offload(niceness=0), False: Offload(niceness=10)}  # if critical
+        self._tallies: dict[str | None, InflightQuota] = defaultdict(InflightQuota)
+        self._offloads = {
+            True: CodecProcess(niceness=0),
+            False: CodecProcess(niceness=10),
+        }  # if critical
         self._workloads: Mapping[str, Workload] = {}
         self._left_out: Mapping[str, Refusal] = {}
         self.closed: Failure | None = Failure("refused", Reason.NOT_READY, "schedd is starting")
@@ -74,7 +82,7 @@ class Intake:
         for offload in self._offloads.values():
             await offload.close()
 
-    def receive(self, topic: str, payload: bytes | bytearray, caller: Caller) -> None:
+    def receive(self, topic: str, payload: bytes | bytearray, caller: ReplyChannel) -> None:
         """For a door that has the whole message."""
         if exchange := self.begin(topic, len(payload), caller):
             if exchange.spool is not None:
@@ -82,8 +90,8 @@ class Intake:
             self.arrive(exchange, payload if exchange.spool is None else exchange.spool)
 
     def begin(
-        self, topic: str, size: int, caller: Caller, refusal: Failure | None = None
-    ) -> Exchange | None:
+        self, topic: str, size: int, caller: ReplyChannel, refusal: Failure | None = None
+    ) -> RequestContext | None:
         """None if the payload is not wanted. It goes in the exchange's spool, if it has one."""
         now = time.monotonic_ns()
         parsed = topics.parse(topic)
@@ -104,7 +112,7 @@ class Intake:
                 self._dispatcher.lose_sight(workload)
             self._metrics.ignored("duplicate")
             return None
-        exchange = caller.jobs[job_id] = Exchange(
+        exchange = caller.jobs[job_id] = RequestContext(
             topics.node_of(topic),
             job_id,
             encoding,
@@ -129,7 +137,7 @@ class Intake:
             return None
         return exchange
 
-    def arrive(self, exchange: Exchange, payload: Payload) -> None:
+    def arrive(self, exchange: RequestContext, payload: Payload) -> None:
         workload = exchange.workload
         assert workload is not None
         if exchange.answered:  # it was cancelled as it came
@@ -148,7 +156,7 @@ class Intake:
             else:
                 self._submit(exchange, request)
 
-    def cancel(self, exchange: Exchange) -> None:
+    def cancel(self, exchange: RequestContext) -> None:
         workload = exchange.workload
         assert workload is not None
         if not exchange.submitted:
@@ -156,14 +164,14 @@ class Intake:
         elif not exchange.answered:
             self._dispatcher.cancel(workload, exchange.id)
 
-    def await_payload(self, exchange: Exchange) -> None:
+    def await_payload(self, exchange: RequestContext) -> None:
         """A sender that stops half-way must not keep the room that it was given."""
         within_s = limits.arrival_s(exchange.nbytes)
         detail = f"expected its whole payload within {within_s:.0f} s; it stopped coming"
         stalled = Failure("refused", Reason.BAD_INPUT, detail)
         exchange.set_alarm(Watchdog(within_s, functools.partial(self._give_up, exchange, stalled)))
 
-    def abandon(self, caller: Caller) -> None:
+    def abandon(self, caller: ReplyChannel) -> None:
         """It has gone, so nothing is kept or done for it."""
         caller.gone = True
         for exchange in reversed(list(caller.jobs.values())):  # or each would start the next
@@ -171,7 +179,7 @@ class Intake:
         for _, job_id in list(caller.holds.values()):
             self._call_off(job_id, caller, release=True)
 
-    def _call_off(self, job_id: JobId, caller: Caller, *, release: bool) -> None:
+    def _call_off(self, job_id: JobId, caller: ReplyChannel, *, release: bool) -> None:
         """A job's name that ends in `*` stands for all of that client's that start so."""
         named = {job_id}
         if job_id.job.endswith("*"):
@@ -187,7 +195,7 @@ class Intake:
             del caller.holds[job_id.workload]
             holder.executor.release(held)
 
-    def _make_room(self, exchange: Exchange, size: int, critical: bool) -> Failure | None:
+    def _make_room(self, exchange: RequestContext, size: int, critical: bool) -> Failure | None:
         """Checks all that can be checked before the payload is read."""
         workload, encoding, tally = exchange.workload, exchange.encoding, exchange.tally
         if workload is None:
@@ -225,23 +233,23 @@ class Intake:
         detail = f"expected a workload ({', '.join(self._workloads)}); got {name[:64]!r}"
         return Failure("refused", Reason.UNKNOWN_WORKLOAD, detail)
 
-    def _refuse(self, exchange: Exchange, failure: Failure) -> None:
+    def _refuse(self, exchange: RequestContext, failure: Failure) -> None:
         self._lose_sight(exchange)
         exchange.respond(failure)
 
-    def _give_up(self, exchange: Exchange, failure: Failure) -> None:
+    def _give_up(self, exchange: RequestContext, failure: Failure) -> None:
         """For one that is not submitted yet."""
         exchange.offload.withdraw(exchange)
         self._refuse(exchange, failure)
         self._advance_line(exchange)
 
-    def _lose_sight(self, exchange: Exchange) -> None:
+    def _lose_sight(self, exchange: RequestContext) -> None:
         if exchange.sighted and exchange.workload:
             exchange.sighted = False
             self._dispatcher.lose_sight(exchange.workload)
 
     def _decode(
-        self, exchange: Exchange, decode: Callable[..., Request], *arguments: object
+        self, exchange: RequestContext, decode: Callable[..., Request], *arguments: object
     ) -> Request | None:
         try:
             request = decode(exchange, *arguments)
@@ -255,7 +263,7 @@ class Intake:
             return None
         return request
 
-    def _join_line(self, exchange: Exchange) -> None:
+    def _join_line(self, exchange: RequestContext) -> None:
         """A client's jobs keep their order, though some take the long way through the helper."""
         self._lose_sight(exchange)
         exchange.tally.lines.setdefault(exchange.id.client, deque()).append(exchange)
@@ -267,14 +275,14 @@ class Intake:
             expire = functools.partial(self._give_up, exchange, _EXPIRED)
             exchange.set_alarm(self._dispatcher.clock.alarm(ticket.deadline_ns, expire))
 
-    def _converted(self, exchange: Exchange, answer: Answer) -> None:
+    def _converted(self, exchange: RequestContext, answer: Answer) -> None:
         if isinstance(answer, Broken):
             exchange.respond(Failure("failed", Reason.WORKER_LOST, answer.detail))
         elif not exchange.answered:
             exchange.decoded = self._decode(exchange, decoding.request_from, answer)
         self._advance_line(exchange)
 
-    def _advance_line(self, exchange: Exchange) -> None:
+    def _advance_line(self, exchange: RequestContext) -> None:
         tally, client = exchange.tally, exchange.id.client
         while (line := tally.lines.get(client)) and (line[0].answered or line[0].decoded):
             first = line.popleft()
@@ -285,7 +293,7 @@ class Intake:
                 first.set_alarm(None)
                 self._submit(first, first.decoded)
 
-    def _submit(self, exchange: Exchange, request: Request) -> None:
+    def _submit(self, exchange: RequestContext, request: Request) -> None:
         workload = exchange.workload
         assert workload is not None
         current = self._workloads.get(workload.name, workload)
@@ -303,7 +311,7 @@ class Intake:
         self._dispatcher.submit(workload, job)
 
 
-def _if_spent(exchange: Exchange, options: Options) -> Failure | None:
+def _if_spent(exchange: RequestContext, options: Options) -> Failure | None:
     if options.deadline_ms is None or options.deadline_ms > 0:
         return None
     exchange.has_deadline = True  # so it counts as a miss
@@ -311,7 +319,7 @@ def _if_spent(exchange: Exchange, options: Options) -> Failure | None:
 
 
 def _ticket(
-    exchange: Exchange, workload: Workload, options: Options
+    exchange: RequestContext, workload: Workload, options: Options
 ) -> tuple[Ticket, float | None]:
     """With the time in transit. A request can shorten its deadline, and start it at the send."""
     start_ns = arrived_ns = exchange.arrived_ns

@@ -3,8 +3,8 @@
 import logging
 import time
 
-from schedd.daemon.frontend.context import Exchange
-from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.context import RequestContext
+from schedd.daemon.frontend.handler import RequestHandler
 from schedd.errors import Undeliverable
 from schedd.transport.frames import Connection, Payload
 from schedd.transport.spool import Spool
@@ -16,12 +16,12 @@ _CRITICAL_FOR_NS = 5 * 10**9
 _SHORT_BYTES = 8 * 1024  # any failure is shorter
 
 
-class Inlet:
+class RequestReader:
     """Brings a frame's payload to the request that its head began."""
 
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: RequestHandler) -> None:
         self._intake = intake
-        self._reading: Exchange | None = None
+        self._reading: RequestContext | None = None
         self._critical_ns = -_CRITICAL_FOR_NS
         self._background = False
 
@@ -29,7 +29,7 @@ class Inlet:
         """A connection that carries only background jobs stands back for critical ones."""
         return self._background and self._intake.hush.holds()
 
-    def head(self, exchange: Exchange | None) -> Spool | bool:
+    def head(self, exchange: RequestContext | None) -> Spool | bool:
         self._reading, now = exchange, time.monotonic_ns()
         if exchange and exchange.workload and exchange.workload.critical:
             self._critical_ns = now

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import msgspec
 
 from schedd.config import Config
-from schedd.daemon.frontend.context import Caller, Exchange
-from schedd.daemon.frontend.handler import Intake
-from schedd.daemon.frontend.reader import Inlet, send_within_bounds
+from schedd.daemon.frontend.context import ReplyChannel, RequestContext
+from schedd.daemon.frontend.handler import RequestHandler
+from schedd.daemon.frontend.reader import RequestReader, send_within_bounds
 from schedd.daemon.frontend.unix_listener import SocketListener
 from schedd.protocol import topics
 from schedd.protocol.messages import Failure, Reason
@@ -27,19 +27,19 @@ _NO_ROOM = Failure(
 )
 
 
-class Guest:
+class ClientConnection:
     def __init__(
         self,
         sock: socket.socket,
-        intake: Intake,
-        on_close: Callable[["Guest"], None],
-        may_send: Callable[["Guest", Exchange], bool] = lambda *_: True,
+        intake: RequestHandler,
+        on_close: Callable[["ClientConnection"], None],
+        may_send: Callable[["ClientConnection", RequestContext], bool] = lambda *_: True,
     ) -> None:
         self._intake, self._may_send, self._on_close = intake, may_send, on_close
         self._refusal: Failure | None = None
         self._gone = asyncio.Event()
-        self._caller = Caller(self._send, peer_of(sock).uid)
-        self._inlet = inlet = Inlet(intake)
+        self._caller = ReplyChannel(self._send, peer_of(sock).uid)
+        self._inlet = inlet = RequestReader(intake)
         self._status: tuple[str, bytes] | None = None
         self.connection = Connection(
             sock, self._head, inlet.body, self._closed, self._send_status, must_wait=inlet.must_wait
@@ -82,14 +82,14 @@ class Guest:
         self._gone.set()
 
 
-class SocketFront:
-    def __init__(self, config: Config, intake: Intake) -> None:
+class UnixFrontend:
+    def __init__(self, config: Config, intake: RequestHandler) -> None:
         self._intake = intake
         self._topic = topics.status_topic(config.node)
         self._status = self._topic, msgspec.json.encode(Status("starting"))
-        self._guests: set[Guest] = set()
+        self._guests: set[ClientConnection] = set()
         # Those of the guests that are in the reserve, longest idle first. True if critical.
-        self._reserve: dict[Guest, bool] = {}
+        self._reserve: dict[ClientConnection, bool] = {}
         self._listener = SocketListener(config, self._add)
         self.path = self._listener.path
 
@@ -114,7 +114,7 @@ class SocketFront:
             guest.connection.close()
 
     async def _add(self, sock: socket.socket) -> None:
-        guest = Guest(sock, self._intake, self._forget, self._may_send)
+        guest = ClientConnection(sock, self._intake, self._forget, self._may_send)
         if not self._has_room:
             self._reserve[guest] = False
         self._guests.add(guest)
@@ -126,7 +126,7 @@ class SocketFront:
     def _has_room(self) -> bool:
         return len(self._guests) - len(self._reserve) < MAX_CONNECTIONS
 
-    def _may_send(self, guest: Guest, exchange: Exchange) -> bool:
+    def _may_send(self, guest: ClientConnection, exchange: RequestContext) -> bool:
         if guest not in self._reserve:
             return True
         has_room, was_critical = self._has_room, self._reserve.pop(guest)
@@ -135,7 +135,7 @@ class SocketFront:
             self._reserve[guest] = was_critical or critical
         return has_room or critical
 
-    def _least_needed(self, newcomer: Guest) -> Guest:
+    def _least_needed(self, newcomer: ClientConnection) -> ClientConnection:
         """Only a job shows that a connection is critical, so a newcomer must get its chance."""
         idle = [
             guest
@@ -144,6 +144,6 @@ class SocketFront:
         ]
         return min(idle, key=self._reserve.__getitem__, default=newcomer)
 
-    def _forget(self, guest: Guest) -> None:
+    def _forget(self, guest: ClientConnection) -> None:
         self._guests.remove(guest)
         self._reserve.pop(guest, None)

@@ -6,7 +6,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from schedd.protocol.messages import Failure, Lent, Reason
+from schedd.protocol.messages import BorrowedOutputs, Failure, Reason
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.executor import Executor
 from schedd.scheduler.job import Job
@@ -14,13 +14,13 @@ from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
 from schedd.worker import messages
 from schedd.worker.messages import Answer, Done, Expect, Failed, Load, Part, Ready, Run, Stage, Warm
-from schedd.worker.slot import Signals, Slot, new_slot_file
+from schedd.worker.slot import ControlWords, Slot, new_slot_file
 
 _MOST_HINTS = 16
 _LENT_BYTES = 1 << 20
 
 
-class Channel(Executor):
+class WorkerExecutor(Executor):
     def __init__(
         self,
         workload: Workload,
@@ -32,7 +32,7 @@ class Channel(Executor):
         self._socket.setblocking(False)
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self.slot_descriptor = new_slot_file()
-        self._signals = Signals(self.slot_descriptor)
+        self._signals = ControlWords(self.slot_descriptor)
         self._workload = workload
         self._dispatcher = dispatcher
         self._on_lost = on_lost
@@ -71,10 +71,10 @@ class Channel(Executor):
         if self._by_signal:
             self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
         else:
-            self._signals.set(Signals.GATE, not paused)
+            self._signals.set(ControlWords.GATE, not paused)
 
     def cancel(self) -> None:
-        self._signals.set(Signals.CANCEL, True)
+        self._signals.set(ControlWords.CANCEL, True)
 
     def look_ahead(self, job: Job) -> None:
         if self._overlaps and job.request.shared_inputs and not self._workload.brief:
@@ -82,11 +82,11 @@ class Channel(Executor):
 
     def stand_by(self, spin_at_ns: float | None, until_ns: float) -> None:
         if self._workload.polls:
-            self._signals.set(Signals.EXPECTING, True)
+            self._signals.set(ControlWords.EXPECTING, True)
             self._hint(Expect(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
 
     def stand_down(self) -> None:
-        self._signals.set(Signals.EXPECTING, False)
+        self._signals.set(ControlWords.EXPECTING, False)
 
     def stop_listening(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
@@ -102,7 +102,7 @@ class Channel(Executor):
             self._slot.write(each.request.inputs, row)
         job, workload, state = jobs[0], self._workload, jobs[0].state
         if workload.streams:
-            self._signals.set(Signals.CANCEL, False)
+            self._signals.set(ControlWords.CANCEL, False)
         command = Run(
             job.number,
             variant,
@@ -181,7 +181,7 @@ class Channel(Executor):
     def _lend_if_large(self, result: Arrays | Failure) -> Arrays | Failure:
         if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < _LENT_BYTES:
             return result
-        lent = Lent(result)
+        lent = BorrowedOutputs(result)
         lent.keep = self._keep
         return lent
 

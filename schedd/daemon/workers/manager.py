@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from schedd.config.schema import SupervisionConfig
 from schedd.daemon.workers.draining import DRAIN_S, drain_jobs
-from schedd.daemon.workers.specs import Assignment
-from schedd.daemon.workers.supervisor import Crew, Post, WorkloadError
+from schedd.daemon.workers.specs import WorkerSpec
+from schedd.daemon.workers.supervisor import Post, WorkerSupervisor, WorkloadError
 from schedd.devices.partitions.layout import Partition
 from schedd.errors import ScheddError
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.workload import Workload
 
 
-class Fleet:
+class WorkerManager:
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -21,14 +21,14 @@ class Fleet:
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self._post = Post(dispatcher, on_change)
-        self._crews: list[Crew] = []
+        self._crews: list[WorkerSupervisor] = []
 
     def is_taken_out(self, workload: Workload) -> bool:
         return any(workload in crew.taken_out for crew in self._crews)
 
     async def ensure(
         self,
-        assignments: Sequence[Assignment],
+        assignments: Sequence[WorkerSpec],
         partitions: Mapping[str, Partition],
         rules: SupervisionConfig,
         serving: Collection[Workload] = (),
@@ -46,11 +46,15 @@ class Fleet:
         kept = [crew for crew in wanted if not await crew.changed_files(crew.workloads)]
         await self.keep_only([*serving, *_workloads_of(kept).values()])
         known = [crew.assignment for crew in kept]
-        new = [Crew(self._post, a, partitions, rules) for a in assignments if a not in known]
+        new = [
+            WorkerSupervisor(self._post, a, partitions, rules)
+            for a in assignments
+            if a not in known
+        ]
         self._crews += new
         failures = []
 
-        async def attempt(crew: Crew, step: Callable[[], Awaitable[None]]) -> bool:
+        async def attempt(crew: WorkerSupervisor, step: Callable[[], Awaitable[None]]) -> bool:
             try:
                 await step()
             except WorkloadError as error:
@@ -81,7 +85,7 @@ class Fleet:
         """Stops every other crew, once it has answered the jobs that it holds."""
         spare = [crew for crew in self._crews if set(workloads).isdisjoint(crew.workloads.values())]
 
-        async def retire(crew: Crew) -> None:
+        async def retire(crew: WorkerSupervisor) -> None:
             await drain_jobs(crew.workloads.values(), drain_s)
             await crew.stop()
             self._crews.remove(crew)
@@ -99,9 +103,9 @@ class Fleet:
                 crew.resume(environments[_home(crew)])
 
 
-def _home(crew: Crew) -> str:
+def _home(crew: WorkerSupervisor) -> str:
     return next(iter(crew.assignment.loads.values())).partition
 
 
-def _workloads_of(crews: Sequence[Crew]) -> dict[str, Workload]:
+def _workloads_of(crews: Sequence[WorkerSupervisor]) -> dict[str, Workload]:
     return {name: workload for crew in crews for name, workload in crew.workloads.items()}

@@ -9,15 +9,15 @@ from typing import Any
 
 import msgspec
 
-from schedd.daemon.workers.executor import Channel
-from schedd.daemon.workers.specs import Assignment
+from schedd.daemon.workers.executor import WorkerExecutor
+from schedd.daemon.workers.specs import WorkerSpec
 from schedd.errors import ScheddError
 from schedd.protocol.messages import Failure, Reason
 from schedd.scheduler.dispatcher import Dispatcher
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.system import processes
-from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Setup, Warm
+from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Warm, WorkerSetup
 from schedd.worker.runner import GatesUnusable
 
 MODULE = "schedd.worker"
@@ -28,20 +28,21 @@ _CORES_TO_SPARE = 4  # with fewer, polling would take the one that a client or t
 
 class WorkerProcess:
     def __init__(
-        self, assignment: Assignment, workloads: Mapping[str, Workload], dispatcher: Dispatcher
+        self, assignment: WorkerSpec, workloads: Mapping[str, Workload], dispatcher: Dispatcher
     ) -> None:
         self._assignment = assignment
         self._dispatcher = dispatcher
         self._process: processes.Child | None = None
         self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._channels: Mapping[Workload, Channel] = {
-            w: Channel(w, dispatcher, self._lose, self._send_signal) for w in workloads.values()
+        self._channels: Mapping[Workload, WorkerExecutor] = {
+            w: WorkerExecutor(w, dispatcher, self._lose, self._send_signal)
+            for w in workloads.values()
         }
         self.suspects: set[Workload] = set()  # those at work when it was lost
 
     async def load(self) -> None:
         pairs = [(c.far_end.fileno(), c.slot_descriptor) for c in self._channels.values()]
-        setup = Setup(pairs, self._assignment.cores, self._assignment.green)
+        setup = WorkerSetup(pairs, self._assignment.cores, self._assignment.green)
         self._process = processes.Child(
             MODULE,
             msgspec.json.encode(setup).decode(),

@@ -27,7 +27,7 @@ class _Record:
     cleared: bool = False  # the failures went on without it
 
 
-class Strikes:
+class RestartPolicy:
     def __init__(self, names: Collection[str], rules: SupervisionConfig) -> None:
         self.rules = rules
         self.critical: Set[str] = set()

@@ -8,7 +8,7 @@ import msgspec
 
 from schedd.config import Config, WorkloadConfig
 from schedd.devices.partitions.layout import Partition, cuda_environment, process_of
-from schedd.devices.partitions.shares import Want
+from schedd.devices.partitions.shares import SmRequest
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Source
 from schedd.worker.messages import Load
@@ -18,15 +18,15 @@ _HARDWARE_QUEUES = 32
 _MOST_IN_A_PROCESS = 24
 
 
-class Assignment(NamedTuple):
+class WorkerSpec(NamedTuple):
     """One worker process. It says nothing of rates or ranks, so those change without it."""
 
     loads: dict[str, Load]
     cores: tuple[int, ...]
-    green: dict[str, Want]
+    green: dict[str, SmRequest]
     environment: dict[str, str]
 
-    def is_like(self, other: "Assignment") -> bool:
+    def is_like(self, other: "WorkerSpec") -> bool:
         """Unlike `==`, this minds the order of a model's inputs and arguments, as the model may."""
         encode = msgspec.msgpack.encode
         return self == other and all(
@@ -56,7 +56,7 @@ def assign(
     config: Config,
     partitions: Mapping[str, Partition],
     models: Mapping[str, tuple[WorkloadConfig, str]],
-) -> list[Assignment]:
+) -> list[WorkerSpec]:
     """`models` gives each one's config and partition."""
     green = {name: partition.want for name, partition in partitions.items() if partition.want}
     processes = defaultdict(list)
@@ -97,5 +97,5 @@ def assign(
             )
         elif len(names) > 1:
             environment["CUDA_DEVICE_MAX_CONNECTIONS"] = str(_HARDWARE_QUEUES)
-        assignments.append(Assignment(loads, home.cores, green, environment))
+        assignments.append(WorkerSpec(loads, home.cores, green, environment))
     return assignments

@@ -13,8 +13,8 @@ import msgspec
 from schedd.config.schema import SupervisionConfig
 from schedd.daemon.workers.draining import closed, drain_jobs
 from schedd.daemon.workers.process import WorkerProcess
-from schedd.daemon.workers.restart_policy import Strikes
-from schedd.daemon.workers.specs import Assignment
+from schedd.daemon.workers.restart_policy import RestartPolicy
+from schedd.daemon.workers.specs import WorkerSpec
 from schedd.devices.partitions.layout import Partition
 from schedd.errors import ScheddError
 from schedd.scheduler.dispatcher import Dispatcher
@@ -45,11 +45,11 @@ class Post(NamedTuple):
     on_change: Callable[[], None]
 
 
-class Crew:
+class WorkerSupervisor:
     def __init__(
         self,
         post: Post,
-        assignment: Assignment,
+        assignment: WorkerSpec,
         partitions: Mapping[str, Partition],
         rules: SupervisionConfig,
     ) -> None:
@@ -61,7 +61,7 @@ class Crew:
         self.parked = False
         self._post = post
         self._manifests = {name: Spool() for name in self.workloads}
-        self._strikes = Strikes(self.workloads, rules)
+        self._strikes = RestartPolicy(self.workloads, rules)
         self._without_gates: str | None = None
         self._worker: WorkerProcess | None = None
         self._keeper: asyncio.Task[None] | None = None

@@ -12,8 +12,8 @@ from schedd.devices.mig import planner, state_file, steps, systemd, thor
 from schedd.devices.mig.errors import APPLY_AS_ROOT, PrivilegeError, RebootNeededError
 from schedd.devices.mig.gpu import Gpu
 from schedd.devices.mig.layout import Partitions
-from schedd.devices.mig.planner import Plan
-from schedd.devices.mig.state import GpuInstance, GpuState, Slot
+from schedd.devices.mig.planner import MigPlan
+from schedd.devices.mig.state import GpuInstance, GpuState, PlacedProfile
 from schedd.devices.mig.steps import Step
 from schedd.devices.mig.transition import in_use
 from schedd.errors import ScheddError
@@ -23,7 +23,7 @@ _RESTORED = "The GPU has the layout that it had before."
 log = logging.getLogger(__name__)
 
 
-def apply_layout(gpu: Gpu, partitions: Partitions | None) -> Plan:
+def apply_layout(gpu: Gpu, partitions: Partitions | None) -> MigPlan:
     """With None, turns MIG off. Returns the plan as it was carried out. Hold `gpu_lock` first."""
     before = gpu.read()
     plan = planner.plan(before, partitions)
@@ -61,7 +61,7 @@ def go_back(gpu: Gpu, before: GpuState) -> None:
         raise ScheddError(outcome)
 
 
-def _check_allowed(state: GpuState, plan: Plan) -> None:
+def _check_allowed(state: GpuState, plan: MigPlan) -> None:
     if plan.steps and not state.privileged:
         raise PrivilegeError
     if plan.steps and thor.is_thor(state.name):
@@ -75,7 +75,7 @@ class _Change:
         self._services = systemd.Services()
         self._done: list[Step] = []
 
-    def carry_out(self, plan: Plan, partitions: Partitions | None) -> Plan:
+    def carry_out(self, plan: MigPlan, partitions: Partitions | None) -> MigPlan:
         try:
             layout = self._go_forward(plan, partitions)
         except Exception as error:
@@ -87,7 +87,7 @@ class _Change:
         finally:
             problems = self.restart_services()
         restarted = [step for step in plan.steps if isinstance(step, steps.RestartServices)]
-        return Plan(layout, self._done + restarted, plan.warnings + problems)
+        return MigPlan(layout, self._done + restarted, plan.warnings + problems)
 
     def restart_services(self) -> list[str]:
         """Last of all, also after a rollback: the keeper must come before the desktop."""
@@ -104,7 +104,7 @@ class _Change:
             log.error("%s", problem)
         return problems
 
-    def _go_forward(self, plan: Plan, partitions: Partitions | None) -> dict[str, Slot]:
+    def _go_forward(self, plan: MigPlan, partitions: Partitions | None) -> dict[str, PlacedProfile]:
         remaining = plan.steps
         if partitions is not None and not self._before.enabled:
             # The rest was planned from a record. Now the driver can speak for itself.
@@ -189,14 +189,14 @@ class _Change:
             raise RebootNeededError
         raise ScheddError("the driver took the request, and the mode did not change")
 
-    def _await_idle(self, slots: tuple[Slot, ...] | None) -> None:
+    def _await_idle(self, slots: tuple[PlacedProfile, ...] | None) -> None:
         give_up_at = time.monotonic() + IDLE_WAIT_S
         while blocked := in_use(self._gpu.read(), slots):
             if time.monotonic() >= give_up_at:
                 raise ScheddError(blocked)
             time.sleep(0.25)
 
-    def _find(self, slot: Slot) -> GpuInstance:
+    def _find(self, slot: PlacedProfile) -> GpuInstance:
         if (instance := self._gpu.read().instance_at(slot)) is None:
             raise ScheddError("the driver does not list that instance")
         return instance

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from schedd.config import Config, PartitionConfig
 from schedd.devices import MigProfile, Placement
 from schedd.devices.mig import thor
-from schedd.devices.mig.state import WHOLE, GpuInstance, GpuState, Slot
+from schedd.devices.mig.state import WHOLE, GpuInstance, GpuState, PlacedProfile
 from schedd.errors import ScheddError
 
 Partitions = Mapping[str, PartitionConfig]
 
 
-class Wish(NamedTuple):
+class InstanceSpec(NamedTuple):
     profile: MigProfile
     start: int | None
 
@@ -21,9 +21,13 @@ class Wish(NamedTuple):
         return self.start is None or (placement is not None and placement.start == self.start)
 
     @property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[PlacedProfile]:
         placements: Sequence[Placement | None] = self.profile.placements or (None,)
-        return [Slot(self.profile, placement) for placement in placements if self.allows(placement)]
+        return [
+            PlacedProfile(self.profile, placement)
+            for placement in placements
+            if self.allows(placement)
+        ]
 
 
 def wanted_partitions(config: Config) -> Partitions | None:
@@ -39,7 +43,7 @@ def hangs(profile: MigProfile, state: GpuState) -> bool:
     return thor.is_thor(state.name) and profile.id in thor.HANGING
 
 
-def choose_profiles(state: GpuState, partitions: Partitions) -> dict[str, Wish]:
+def choose_profiles(state: GpuState, partitions: Partitions) -> dict[str, InstanceSpec]:
     wishes = {name: _wish(state, name, partition) for name, partition in partitions.items()}
     drawing = [name for name, wish in wishes.items() if wish.profile.graphics]
     if len(drawing) > 1:
@@ -58,10 +62,10 @@ def choose_profiles(state: GpuState, partitions: Partitions) -> dict[str, Wish]:
     return wishes
 
 
-def place(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, Slot]:
+def place(state: GpuState, wishes: Mapping[str, InstanceSpec]) -> dict[str, PlacedProfile]:
     """The arrangement that spares the most instances, busy ones first."""
 
-    def cost(slots: tuple[Slot, ...]) -> tuple[int, int]:
+    def cost(slots: tuple[PlacedProfile, ...]) -> tuple[int, int]:
         lost = [old for old in state.instances if not any(new.is_at(old.slot) for new in slots)]
         return sum(bool(old.processes) for old in lost), len(lost)
 
@@ -79,7 +83,7 @@ def place(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, Slot]:
     return dict(zip(wishes, best, strict=True))
 
 
-def match(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, GpuInstance] | None:
+def match(state: GpuState, wishes: Mapping[str, InstanceSpec]) -> dict[str, GpuInstance] | None:
     """Each partition's instance, if the GPU has exactly the wished ones.
 
     Alike instances go to partitions in the order of their placements, so that every process that
@@ -100,8 +104,8 @@ def match(state: GpuState, wishes: Mapping[str, Wish]) -> dict[str, GpuInstance]
 
 
 def _arrangements(
-    options: Sequence[Sequence[Slot]], chosen: tuple[Slot, ...] = ()
-) -> Iterator[tuple[Slot, ...]]:
+    options: Sequence[Sequence[PlacedProfile]], chosen: tuple[PlacedProfile, ...] = ()
+) -> Iterator[tuple[PlacedProfile, ...]]:
     if len(chosen) == len(options):
         yield chosen
         return
@@ -114,7 +118,7 @@ def _collide(one: Placement | None, other: Placement | None) -> bool:
     return one is None or other is None or one.overlaps(other)
 
 
-def _wish(state: GpuState, name: str, partition: PartitionConfig) -> Wish:
+def _wish(state: GpuState, name: str, partition: PartitionConfig) -> InstanceSpec:
     key = f"partitions.{name}"
     if partition.graphics and not any(profile.graphics for profile in state.profiles):
         raise ScheddError(
@@ -127,7 +131,7 @@ def _wish(state: GpuState, name: str, partition: PartitionConfig) -> Wish:
         profile = _smallest(state, key, partition.sms, partition.graphics)
     else:
         raise ScheddError(f"{key}: has no size: give sms, or a profile from {_choices(state)}")
-    wish = Wish(profile, partition.placement)
+    wish = InstanceSpec(profile, partition.placement)
     if not wish.slots:
         starts = ", ".join(str(placement.start) for placement in profile.placements)
         raise ScheddError(

@@ -12,7 +12,7 @@ from schedd.devices.mig.state import GpuState
 from schedd.errors import ScheddError
 
 
-class Hands(Protocol):
+class MigApplier(Protocol):
     """Someone with the right to change MIG."""
 
     def check(self, partitions: Partitions) -> None:
@@ -29,7 +29,7 @@ class Change(NamedTuple):
     disturbed: set[str]  # the UUIDs of the instances that must be idle
 
 
-def foresee(gpu: Gpu, partitions: Partitions, own_pids: Set[int]) -> Change | None:
+def diff_layout(gpu: Gpu, partitions: Partitions, own_pids: Set[int]) -> Change | None:
     """None if the layout is in place. Raises if it cannot be made, or others are in its way."""
     state = gpu.read()
     host = replace(state.host, service_pids=state.host.service_pids | own_pids)
@@ -44,7 +44,7 @@ def foresee(gpu: Gpu, partitions: Partitions, own_pids: Set[int]) -> Change | No
     return Change(state, {device.uuid for instance in disturbed for device in instance.devices})
 
 
-class OwnHands:
+class LocalMigApplier:
     def __init__(self, gpu: Gpu, before: GpuState, partitions: Partitions) -> None:
         self._gpu, self._before, self._partitions = gpu, before, partitions
 

@@ -13,7 +13,15 @@ import pynvml
 
 from schedd.devices import MigProfile, Placement
 from schedd.devices.mig.errors import PrivilegeError, UnsupportedError
-from schedd.devices.mig.state import WHOLE, GpuInstance, GpuState, MigDevice, Mode, Process, Slot
+from schedd.devices.mig.state import (
+    WHOLE,
+    GpuInstance,
+    GpuState,
+    MigDevice,
+    Mode,
+    PlacedProfile,
+    Process,
+)
 from schedd.errors import ScheddError
 
 _UNSUPPORTED = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
@@ -109,7 +117,7 @@ class Nvml:
             activation = pynvml.nvmlDeviceSetMigMode(device, int(enabled))
             return bool(activation == pynvml.NVML_ERROR_IN_USE)
 
-    def create_instance(self, slot: Slot) -> None:
+    def create_instance(self, slot: PlacedProfile) -> None:
         with self._device() as device:
             if slot.placement is None:
                 pynvml.nvmlDeviceCreateGpuInstance(device, slot.profile.id)

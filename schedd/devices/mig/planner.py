@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from schedd.devices.mig import layout, thor
 from schedd.devices.mig.errors import APPLY_AS_ROOT
 from schedd.devices.mig.layout import Partitions
-from schedd.devices.mig.state import GpuState, Instance, Slot
+from schedd.devices.mig.state import GpuState, Instance, PlacedProfile
 from schedd.devices.mig.steps import Step
-from schedd.devices.mig.transition import Target, kept_by_keeper, transition
+from schedd.devices.mig.transition import TargetLayout, kept_by_keeper, transition
 from schedd.errors import ScheddError
 
 
 @dataclass(frozen=True)
-class Plan:
-    layout: dict[str, Slot]
+class MigPlan:
+    layout: dict[str, PlacedProfile]
     steps: list[Step]
     warnings: list[str]
     # Names the processes that are in the way of the steps.
@@ -22,27 +22,27 @@ class Plan:
     in_place: bool = False
 
 
-def plan(state: GpuState, partitions: Partitions | None) -> Plan:
+def plan(state: GpuState, partitions: Partitions | None) -> MigPlan:
     """With None for `partitions`, plans for MIG off. Raises, with the reason, what it refuses."""
     _check_readable(state)
     if partitions is None:
-        steps, blocked = transition(state, Target(enabled=False))
-        return Plan({}, steps, _unseen_processes(state), blocked)
+        steps, blocked = transition(state, TargetLayout(enabled=False))
+        return MigPlan({}, steps, _unseen_processes(state), blocked)
     _check_splittable(state, partitions)
     if not state.profiles:
         unchecked = (
             f"{state.name} lists its profiles only once MIG mode is on, and schedd has no record "
             "of it: the partitions are checked after that step, which is undone if they do not fit"
         )
-        steps, blocked = transition(state, Target(enabled=True))
-        return Plan({}, steps, [unchecked], blocked)
+        steps, blocked = transition(state, TargetLayout(enabled=True))
+        return MigPlan({}, steps, [unchecked], blocked)
 
     wishes = layout.choose_profiles(state, partitions)
     found = layout.match(state, wishes)
     slots = (
         {name: old.slot for name, old in found.items()} if found else layout.place(state, wishes)
     )
-    target = Target(enabled=True, slots=tuple(slots.values()), keeper=True)
+    target = TargetLayout(enabled=True, slots=tuple(slots.values()), keeper=True)
     warnings = [] if found else _unseen_processes(state)
     if thor.is_thor(state.name):
         warnings += thor.warnings([slot.profile for slot in slots.values()])
@@ -51,12 +51,12 @@ def plan(state: GpuState, partitions: Partitions | None) -> Plan:
         # Only the keeper is missing, which is no reason to turn a working layout away.
         warnings.append(f"the keeper is not running, and cannot start while {blocked}")
         steps, blocked = transition(state, replace(target, keeper=False))
-    return Plan(slots, steps, warnings, blocked, in_place=found is not None)
+    return MigPlan(slots, steps, warnings, blocked, in_place=found is not None)
 
 
 def plan_rollback(state: GpuState, before: GpuState, *, leave_pending: bool) -> list[Step]:
     was_pending = before.mode is not None and before.mode.pending != before.enabled
-    target = Target(
+    target = TargetLayout(
         enabled=before.enabled,
         slots=tuple(instance.slot for instance in before.instances),
         keeper=kept_by_keeper(before) is not None,

@@ -17,7 +17,7 @@ import msgspec
 from schedd.devices.mig import apply, planner
 from schedd.devices.mig.gpu import Gpu
 from schedd.devices.mig.layout import Partitions
-from schedd.devices.mig.planner import Plan
+from schedd.devices.mig.planner import MigPlan
 from schedd.devices.partitions.lock import gpu_lock
 from schedd.errors import ScheddError
 from schedd.system import watchdog
@@ -45,7 +45,7 @@ def _layout(partitions: Partitions) -> dict[str, Any]:
     return {name: p.model_dump(exclude={"policy", "cores"}) for name, p in partitions.items()}
 
 
-def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> Plan:
+def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> MigPlan:
     """Applies the layout: together with the GPU's daemon if it has one, or else under the lock."""
     with socket.socket(socket.AF_UNIX) as daemon:
         if partitions is None or daemon.connect_ex(_address(gpu.index)):
@@ -61,7 +61,7 @@ def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> Plan:
                 if order.says == "done" and order.problem:
                     raise ScheddError(f"the daemon keeps its old config: {order.problem}")
                 if order.says == "done":
-                    return plan if not plan.in_place else Plan(plan.layout, [], plan.warnings)
+                    return plan if not plan.in_place else MigPlan(plan.layout, [], plan.warnings)
                 try:
                     if order.says == "apply":
                         plan = apply.apply_layout(gpu, partitions)
@@ -73,7 +73,7 @@ def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> Plan:
     raise ScheddError("the daemon hung up: it has stopped, or takes this only from root")
 
 
-class Loan:
+class RemoteMigApplier:
     """The daemon's end: `Hands` that are another process's."""
 
     def __init__(
@@ -113,7 +113,9 @@ class Loan:
 
 
 @contextlib.asynccontextmanager
-async def taking_loans(gpu_index: int, on_offer: Callable[[Loan], None]) -> AsyncIterator[None]:
+async def taking_loans(
+    gpu_index: int, on_offer: Callable[[RemoteMigApplier], None]
+) -> AsyncIterator[None]:
     """From root and from our own user. Hold `gpu_lock` first."""
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -121,7 +123,7 @@ async def taking_loans(gpu_index: int, on_offer: Callable[[Loan], None]) -> Asyn
             if peer_of(writer.get_extra_info("socket")).uid in (0, os.geteuid()):
                 async with watchdog.timeout(_OFFER_S):
                     line = await reader.readline()
-                on_offer(Loan(msgspec.json.decode(line, type=_Message), reader, writer))
+                on_offer(RemoteMigApplier(msgspec.json.decode(line, type=_Message), reader, writer))
                 return
         writer.close()
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from schedd.devices.mig import layout, thor
-from schedd.devices.mig.planner import Plan
-from schedd.devices.mig.state import GpuState, MigDevice, Slot
+from schedd.devices.mig.planner import MigPlan
+from schedd.devices.mig.state import GpuState, MigDevice, PlacedProfile
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ def state_json(state: GpuState) -> Json:
     }
 
 
-def plan_json(state: GpuState, plan: Plan, *, dry_run: bool) -> Json:
+def plan_json(state: GpuState, plan: MigPlan, *, dry_run: bool) -> Json:
     return {
         **_gpu_json(state),
         "dry_run": dry_run,
@@ -110,7 +110,7 @@ def _gpu_json(state: GpuState) -> Json:
     }
 
 
-def _slot_json(slot: Slot, state: GpuState) -> Json:
+def _slot_json(slot: PlacedProfile, state: GpuState) -> Json:
     return {
         "profile": slot.profile.name,
         "placement": str(slot.placement) if slot.placement else None,

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from schedd.devices import MigProfile, Placement
 from schedd.devices.mig import commands
 from schedd.devices.mig.errors import PrivilegeError
-from schedd.devices.mig.state import WHOLE, GpuInstance, Slot
+from schedd.devices.mig.state import WHOLE, GpuInstance, PlacedProfile
 
 # nvidia-smi exits with NVML's error code.
 _NO_PERMISSION, _NOT_FOUND = 4, 6
@@ -52,7 +52,7 @@ class Smi:
         # It ends with "All done." even when the mode is only pending.
         return "In use by another client" in _smi(*self._gpu, "-mig", str(int(enabled)))
 
-    def create_instance(self, slot: Slot) -> None:
+    def create_instance(self, slot: PlacedProfile) -> None:
         # Each of Thor's profiles has one placement.
         self._mig("-cgi", str(slot.profile.id))
 

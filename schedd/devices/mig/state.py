@@ -48,14 +48,14 @@ class MigDevice:
 
 
 @dataclass(frozen=True)
-class Slot:
+class PlacedProfile:
     """A GPU instance, wanted or present, with the slice counts of its compute instances."""
 
     profile: MigProfile
     placement: Placement | None
     compute: tuple[int, ...] = (WHOLE,)
 
-    def is_at(self, present: "Slot") -> bool:
+    def is_at(self, present: "PlacedProfile") -> bool:
         return self.profile.id == present.profile.id and self.placement in (None, present.placement)
 
     def __str__(self) -> str:
@@ -70,9 +70,9 @@ class GpuInstance:
     devices: tuple[MigDevice, ...] = ()
 
     @property
-    def slot(self) -> Slot:
+    def slot(self) -> PlacedProfile:
         slices = sorted(device.slices for device in self.devices)
-        return Slot(self.profile, self.placement, tuple(slices))
+        return PlacedProfile(self.profile, self.placement, tuple(slices))
 
     @property
     def processes(self) -> tuple[Process, ...]:
@@ -119,7 +119,7 @@ class GpuState:
     def enabled(self) -> bool:
         return self.mode is not None and self.mode.enabled
 
-    def instance_at(self, slot: Slot) -> GpuInstance | None:
+    def instance_at(self, slot: PlacedProfile) -> GpuInstance | None:
         return next((found for found in self.instances if slot.is_at(found.slot)), None)
 
 

@@ -19,18 +19,18 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Receipt:
+class MigStateFile:
     profiles: tuple[MigProfile, ...]
     instances: tuple[GpuInstance, ...]
 
 
-_FORMAT = TypeAdapter(Receipt)
+_FORMAT = TypeAdapter(MigStateFile)
 
 
 def write(gpu_index: int, state: GpuState) -> None:
     if not state.privileged:
         return
-    path, receipt = _path(gpu_index), Receipt(state.profiles, state.instances)
+    path, receipt = _path(gpu_index), MigStateFile(state.profiles, state.instances)
     try:
         if not state.instances:
             path.unlink(missing_ok=True)
@@ -45,7 +45,7 @@ def write(gpu_index: int, state: GpuState) -> None:
         log.warning("other users may not find the MIG instances: %s", error)
 
 
-def read(gpu_index: int, devices: Sequence[MigDevice]) -> Receipt | None:
+def read(gpu_index: int, devices: Sequence[MigDevice]) -> MigStateFile | None:
     """None unless there is one, and it is about exactly these devices."""
     try:
         receipt = _FORMAT.validate_json(_path(gpu_index).read_bytes())

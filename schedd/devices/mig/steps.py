@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from schedd.devices.mig.state import WHOLE, Slot
+from schedd.devices.mig.state import WHOLE, PlacedProfile
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class AwaitIdle:
     """Checks, now that the services have stopped, that nothing else was using these."""
 
     # None for the whole GPU.
-    slots: tuple[Slot, ...] | None
+    slots: tuple[PlacedProfile, ...] | None
 
     def __str__(self) -> str:
         where = "the GPU" if self.slots is None else " and ".join(map(str, self.slots))
@@ -51,7 +51,7 @@ class SetMode:
 
 @dataclass(frozen=True)
 class DestroyCompute:
-    slot: Slot
+    slot: PlacedProfile
 
     def __str__(self) -> str:
         return f"destroy the compute instances in {self.slot}"
@@ -59,7 +59,7 @@ class DestroyCompute:
 
 @dataclass(frozen=True)
 class DestroyInstance:
-    slot: Slot
+    slot: PlacedProfile
 
     def __str__(self) -> str:
         return f"destroy GPU instance {self.slot}"
@@ -67,7 +67,7 @@ class DestroyInstance:
 
 @dataclass(frozen=True)
 class CreateInstance:
-    slot: Slot
+    slot: PlacedProfile
 
     def __str__(self) -> str:
         return f"create GPU instance {self.slot}"
@@ -75,7 +75,7 @@ class CreateInstance:
 
 @dataclass(frozen=True)
 class CreateCompute:
-    slot: Slot
+    slot: PlacedProfile
     slices: int
 
     def __str__(self) -> str:
@@ -85,7 +85,7 @@ class CreateCompute:
 
 @dataclass(frozen=True)
 class StartKeeper:
-    slot: Slot
+    slot: PlacedProfile
 
     def __str__(self) -> str:
         return f"start the keeper, which holds a CUDA context on {self.slot}"

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schedd.devices.mig import steps, thor
-from schedd.devices.mig.state import GpuInstance, GpuState, Process, Slot
+from schedd.devices.mig.state import GpuInstance, GpuState, PlacedProfile, Process
 from schedd.devices.mig.steps import Step
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetLayout:
     enabled: bool
-    slots: tuple[Slot, ...] = ()
+    slots: tuple[PlacedProfile, ...] = ()
     keeper: bool = False
     # Otherwise a mode that waits for the next reboot is called off.
     leave_pending: bool = False
@@ -28,7 +28,7 @@ class Transition(NamedTuple):
     blocked: str | None = None
 
 
-def transition(state: GpuState, target: Target) -> Transition:
+def transition(state: GpuState, target: TargetLayout) -> Transition:
     if state.mode is None:
         return Transition([])
     disturbed = [old for old in state.instances if not _survives(old, target)]
@@ -42,7 +42,9 @@ def transition(state: GpuState, target: Target) -> Transition:
     return Transition([*teardown, *mode, *build], in_use(state, scope))
 
 
-def in_use(state: GpuState, scope: Iterable[Slot] | None, *, desktop: bool = False) -> str | None:
+def in_use(
+    state: GpuState, scope: Iterable[PlacedProfile] | None, *, desktop: bool = False
+) -> str | None:
     """Names the processes on `scope`, or with None on the whole GPU, that a plan does not end.
 
     With `desktop`, graphics processes are expected to go with it.
@@ -70,7 +72,7 @@ def kept_by_keeper(state: GpuState) -> GpuInstance | None:
     return None
 
 
-def _survives(old: GpuInstance, target: Target) -> bool:
+def _survives(old: GpuInstance, target: TargetLayout) -> bool:
     """Whether the target keeps this GPU instance and every compute instance in it."""
     return any(
         new.is_at(old.slot) and Counter(old.slot.compute) <= Counter(new.compute)
@@ -78,7 +80,7 @@ def _survives(old: GpuInstance, target: Target) -> bool:
     )
 
 
-def _teardown(disturbed: list[GpuInstance], target: Target) -> list[Step]:
+def _teardown(disturbed: list[GpuInstance], target: TargetLayout) -> list[Step]:
     teardown: list[Step] = []
     for old in disturbed:
         if old.devices:
@@ -88,7 +90,7 @@ def _teardown(disturbed: list[GpuInstance], target: Target) -> list[Step]:
     return teardown
 
 
-def _build(state: GpuState, target: Target, disturbed: list[GpuInstance]) -> list[Step]:
+def _build(state: GpuState, target: TargetLayout, disturbed: list[GpuInstance]) -> list[Step]:
     build: list[Step] = []
     # Small instances made first can take the compute slices that a large one needs.
     for slot in sorted(target.slots, key=lambda slot: -slot.profile.sms):
@@ -103,8 +105,8 @@ def _build(state: GpuState, target: Target, disturbed: list[GpuInstance]) -> lis
 
 def _thor_order(
     state: GpuState,
-    target: Target,
-    scope: tuple[Slot, ...] | None,
+    target: TargetLayout,
+    scope: tuple[PlacedProfile, ...] | None,
     teardown: list[Step],
     mode: list[steps.SetMode],
     build: list[Step],

@@ -7,7 +7,7 @@ from typing import Literal
 
 from schedd.config import Config, WorkloadConfig
 from schedd.devices.mig import Instance
-from schedd.devices.partitions.shares import Want, profile_weight, share_cores
+from schedd.devices.partitions.shares import SmRequest, profile_weight, share_cores
 
 WHOLE = "device"
 
@@ -18,7 +18,7 @@ class Partition:
     kind: Literal["whole", "mig", "green", "cores"]
     graphics: bool
     instance: Instance | None = None
-    want: Want | None = None  # a worker turns this into SMs, since only CUDA knows the groups
+    want: SmRequest | None = None  # a worker turns this into SMs, since only CUDA knows the groups
     cores: tuple[int, ...] = ()
 
     @property
@@ -56,7 +56,9 @@ def lay_out(
         return {n: Partition(n, "cores", p.graphics, cores=shares[n]) for n, p in wanted.items()}
     if config.device.split == "green":
         return {
-            name: Partition(name, "green", p.graphics, want=Want(p.sms, profile_weight(p.profile)))
+            name: Partition(
+                name, "green", p.graphics, want=SmRequest(p.sms, profile_weight(p.profile))
+            )
             for name, p in wanted.items()
         }
     return {n: Partition(n, "mig", p.graphics, instance=instances[n]) for n, p in wanted.items()}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schedd.errors import ScheddError
 
 
-class Want(NamedTuple):
+class SmRequest(NamedTuple):
     sms: int | None  # at least this many; None shares what is left
     weight: int = 1
 
@@ -36,7 +36,7 @@ def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
 
 
 def share_sms(
-    wants: Mapping[str, Want], groups: int, group_sms: int, remainder_sms: int
+    wants: Mapping[str, SmRequest], groups: int, group_sms: int, remainder_sms: int
 ) -> dict[str, Share]:
     """CUDA splits a device into equal groups and a remainder, which one partition may have too."""
     weights = {name: want.weight for name, want in wants.items() if want.sms is None}

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 import torch
 
 from schedd.config import WorkloadConfig
-from schedd.devices.partitions.shares import Want
+from schedd.devices.partitions.shares import SmRequest
 from schedd.errors import ScheddError
 from schedd.trials.bench.replay import CpuReplay, Lane, Replay
 from schedd.trials.bench.sender import DIFFERENT_INPUTS, Sender, varied_inputs
@@ -98,7 +98,7 @@ class Bare(Sender):
             green = {}
             if seat.eighths:
                 groups = max(1, open_context({}, "").sms * seat.eighths // 8 // _SM_GROUP)
-                green = {"critical": Want(groups * _SM_GROUP), "rest": Want(None)}
+                green = {"critical": SmRequest(groups * _SM_GROUP), "rest": SmRequest(None)}
             self._lanes[seat] = Lane(green, "critical" if seat.urgent else "rest", seat.urgent)
         return self._lanes[seat]
 

@@ -14,11 +14,11 @@ from schedd.protocol.messages import Timing
 from schedd.tensors import Array, sample
 from schedd.transport.addresses import broker_address
 from schedd.transport.credentials import Broker
-from schedd.transport.mqtt import Link
+from schedd.transport.mqtt import MqttConnection
 from schedd.trials.bench.served import TIMEOUT_S, Served
 
 
-class Caller(Served):
+class OverheadClient(Served):
     """Each `prepare_` method makes a job called `name`."""
 
     async def prepare_shm(self, name: str, workload: str) -> None:
@@ -80,10 +80,10 @@ class Caller(Served):
     async def _inputs(self, workload: str) -> dict[str, Array]:
         return sample((await self.client.wait_ready()).workloads[workload].inputs, 0)
 
-    async def _link(self, url: str, topic: str, on_message: Callable[[], None]) -> Link:
+    async def _link(self, url: str, topic: str, on_message: Callable[[], None]) -> MqttConnection:
         connected, broker = asyncio.Event(), Broker(broker_address(url))
         name = topic.replace("/", "-")
-        link = Link(broker, name, [topic], lambda *_: on_message(), connected.set, qos=0)
+        link = MqttConnection(broker, name, [topic], lambda *_: on_message(), connected.set, qos=0)
         link.start()
         self.stack.push_async_callback(link.close)
         await connected.wait()
@@ -99,6 +99,6 @@ def _photo_like(height: int, width: int) -> bytes:
 
 
 @contextlib.asynccontextmanager
-async def caller() -> AsyncIterator[Caller]:
+async def caller() -> AsyncIterator[OverheadClient]:
     async with contextlib.AsyncExitStack() as stack:
-        yield Caller(stack)
+        yield OverheadClient(stack)

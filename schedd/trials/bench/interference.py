@@ -26,7 +26,7 @@ _SOLO_S = 0.4
 _ROUNDS_A_SOLO = 10
 
 
-class Plan(NamedTuple):
+class InterferencePlan(NamedTuple):
     jobs: Mapping[str, int]  # that count, by set-up, alone and beside each background
     backgrounds: Sequence[str]
     round_jobs: int = 100
@@ -77,7 +77,7 @@ class Plan(NamedTuple):
         return workloads
 
 
-def measure(bench: Session, plan: Plan) -> None:
+def measure(bench: Session, plan: InterferencePlan) -> None:
     bench.say(f"the rounds will take about {plan.seconds():.0f} s, after loading")
     timed: set[str] = set()
     for names in plan.stages():
@@ -99,7 +99,11 @@ class _Schedd:
     """Its daemon and clients start loading at once."""
 
     def __init__(
-        self, bench: Session, stack: contextlib.ExitStack, plan: Plan, names: Sequence[str]
+        self,
+        bench: Session,
+        stack: contextlib.ExitStack,
+        plan: InterferencePlan,
+        names: Sequence[str],
     ) -> None:
         self._bench, self._plan, self._names = bench, plan, names
         workloads = plan.workloads(names, bench.models, bench.deadline_ms(_DEADLINE_MS))
@@ -136,7 +140,7 @@ class _Schedd:
         return contenders
 
 
-def _take_turns(bench: Session, plan: Plan, contenders: Sequence[Contender]) -> None:
+def _take_turns(bench: Session, plan: InterferencePlan, contenders: Sequence[Contender]) -> None:
     """A contender with fewer jobs has its rounds spread over the whole run too."""
     failed: set[int] = set()
     turns = []

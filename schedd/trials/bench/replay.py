@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from schedd.devices.partitions.shares import Want
+from schedd.devices.partitions.shares import SmRequest
 from schedd.system.cuda_driver import call, cu
 from schedd.tensors import Array, Arrays
 from schedd.worker.cuda.context import open_context
@@ -55,14 +55,14 @@ class CpuReplay:
 class Lane:
     """A stream in a context. Its own thread captures, so that it has its own library handles."""
 
-    def __init__(self, green: Mapping[str, Want], partition: str, urgent: bool) -> None:
+    def __init__(self, green: Mapping[str, SmRequest], partition: str, urgent: bool) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._thread.submit(self._open, green, partition, urgent).result()
 
     def capture(self, module: torch.nn.Module, inputs: Arrays) -> "GpuReplay":
         return self._thread.submit(GpuReplay, self, module, inputs).result()
 
-    def _open(self, green: Mapping[str, Want], partition: str, urgent: bool) -> None:
+    def _open(self, green: Mapping[str, SmRequest], partition: str, urgent: bool) -> None:
         self.context = open_context(green, partition)
         self.stream = self.context.new_stream(urgent=urgent)
         device = torch.device("cuda", 0)

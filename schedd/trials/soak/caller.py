@@ -36,7 +36,7 @@ _HASTY_S = 0.0005, 0.01
 _HASTY_JOBS, _HASTY_STEPS, _RESETS = 0.02, 0.2, 0.02  # shares of the calls
 
 
-class Caller:
+class SoakClient:
     roles: Mapping[str, Role] = ROLES
     timeout_s = 90.0  # past the time after which the daemon gives a stuck job up, and says so
     hanging_after_s = 100.0
@@ -170,8 +170,8 @@ class Caller:
 
 
 @contextlib.asynccontextmanager
-async def connected(urls: Mapping[str, str], node: str, seed: str) -> AsyncIterator[Caller]:
-    caller = Caller(seed)
+async def connected(urls: Mapping[str, str], node: str, seed: str) -> AsyncIterator[SoakClient]:
+    caller = SoakClient(seed)
     async with contextlib.AsyncExitStack() as stack:
         for door, url in urls.items():
             client = Client(url, node=node, on_reply=caller.note_reply)

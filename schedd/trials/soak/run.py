@@ -27,7 +27,7 @@ _PATIENCE_S = 120
 _UNEXPLAINED = re.compile(r"Traceback.*(\n .*)*\n.*|its worker (hung|exited|was stopped from).*")
 
 
-class Plan(NamedTuple):
+class SoakPlan(NamedTuple):
     jobs: int  # that must be answered right
     rounds: int
     clients: int
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     log: Path | None = None  # where to save the daemon's
 
 
-def soak(plan: Plan, broker: TrialBroker, tell: Callable[[str], None]) -> Report:
+def soak(plan: SoakPlan, broker: TrialBroker, tell: Callable[[str], None]) -> Report:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="schedd-soak-")))
         cast = Cast(folder, sources=plan.clients * len(_DOORS))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from schedd.devices.partitions.shares import Want, share_sms
+from schedd.devices.partitions.shares import SmRequest, share_sms
 from schedd.errors import ScheddError
 from schedd.system.cuda_driver import CudaError, attribute, call, cu, device_name, smallest_sm_split
 
@@ -31,7 +31,7 @@ class Context:
         return call(cu.cuGreenCtxStreamCreate, self.green, flags, priority)
 
 
-def open_context(green: Mapping[str, Want], partition: str) -> Context:
+def open_context(green: Mapping[str, SmRequest], partition: str) -> Context:
     """The partition's context, made current in this thread."""
     context = _green_contexts(tuple(green.items()))[partition] if green else _primary_context()
     context.enter()
@@ -71,7 +71,7 @@ def _primary_context() -> Context:
 
 
 @functools.cache
-def _green_contexts(wants: tuple[tuple[str, Want], ...]) -> dict[str, Context]:
+def _green_contexts(wants: tuple[tuple[str, SmRequest], ...]) -> dict[str, Context]:
     """All come from one split, which is what makes them disjoint."""
     primary, device = _primary_context(), _device()
     primary.enter()

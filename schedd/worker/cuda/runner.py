@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from schedd.admission.profile import CONTEXT_BYTES
-from schedd.devices.partitions.shares import Want
+from schedd.devices.partitions.shares import SmRequest
 from schedd.devices.readings import process_gpu_bytes
 from schedd.errors import ScheddError
-from schedd.protocol.messages import Place
+from schedd.protocol.messages import BufferRef
 from schedd.protocol.status import Execution
 from schedd.runtimes.base import Target
 from schedd.system.cuda_driver import attribute, call, cu
@@ -23,13 +23,13 @@ from schedd.worker.cuda.selftest import prove_gates
 from schedd.worker.cuda.spacing import HOST_SPACING_MS, gate_spacing_ms, host_pacing, pause_points
 from schedd.worker.cuda.spinner import Spinner
 from schedd.worker.cuda.transfers import PinnedSegments, SideStream
-from schedd.worker.messages import Load, Setup
+from schedd.worker.messages import Load, WorkerSetup
 from schedd.worker.proof import check_replay
 from schedd.worker.runner import Paced, Prepared, Runner, longest_step_ms, quickest_ms
-from schedd.worker.slot import Signals, Slot
+from schedd.worker.slot import ControlWords, Slot
 from schedd.worker.variant import Variant
 
-_FENCE = {"inside": Want(None, 5), "outside": Want(None, 3)}
+_FENCE = {"inside": SmRequest(None, 5), "outside": SmRequest(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
 _prove_once = functools.cache(prove_gates)
 _pin_once = functools.cache(pin)
@@ -37,7 +37,7 @@ _pin_once = functools.cache(pin)
 
 class CudaRunner(Runner):
     def __init__(
-        self, setup: Setup, load: Load, signals: Signals, context: Context | None = None
+        self, setup: WorkerSetup, load: Load, signals: ControlWords, context: Context | None = None
     ) -> None:
         self._setup, self._load, self._signals = setup, load, signals
         self._alone = len(setup.channels) == 1
@@ -51,8 +51,10 @@ class CudaRunner(Runner):
         self.cache_bytes = attribute("L2_CACHE_SIZE") // 2
 
         words = _pin_once(signals.address, mmap.PAGESIZE)
-        self._gate_address = None if load.without_gates else words + Signals.GATE
-        self._spinner = Spinner(self._context, words + Signals.EXPECTING) if self._roomy else None
+        self._gate_address = None if load.without_gates else words + ControlWords.GATE
+        self._spinner = (
+            Spinner(self._context, words + ControlWords.EXPECTING) if self._roomy else None
+        )
         self._segments = PinnedSegments()
         self._allocations: dict[int, int] = {}
         self._slots: list[Slot] = []
@@ -87,7 +89,7 @@ class CudaRunner(Runner):
     def fill(self, to: int, byte: int, nbytes: int) -> None:
         call(cu.cuMemsetD8Async, to, byte, nbytes, self._stream)
 
-    def reachable(self, place: Place, nbytes: int) -> int | None:
+    def reachable(self, place: BufferRef, nbytes: int) -> int | None:
         # Pinning may wait for the whole context, and so for a neighbour's shut gate.
         return self._segments.find(place, nbytes) if self._alone else None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedd.protocol import segments
-from schedd.protocol.messages import Place
+from schedd.protocol.messages import BufferRef
 from schedd.system.cuda_driver import CudaError, call, cu
 from schedd.worker.cuda.context import Context, pin
 
@@ -30,9 +30,9 @@ class PinnedSegments:
     def __init__(self) -> None:
         self._pinned: dict[int, _Pinned] = {}  # by inode, which is not reused while it is open
         self._seen: set[int] = set()
-        self._wanted: list[Place] = []
+        self._wanted: list[BufferRef] = []
 
-    def find(self, place: Place, nbytes: int) -> int | None:
+    def find(self, place: BufferRef, nbytes: int) -> int | None:
         inode = place.stable_inode
         if pinned := self._pinned.get(inode):
             return pinned.address + place.offset if place.offset + nbytes <= pinned.size else None
@@ -51,7 +51,7 @@ class PinnedSegments:
             with contextlib.suppress(OSError, CudaError):  # then it is copied, as any other is
                 self._pin(self._wanted.pop())
 
-    def _pin(self, place: Place) -> None:
+    def _pin(self, place: BufferRef) -> None:
         with segments.opened(place) as (descriptor, size):
             if (
                 os.fstat(descriptor).st_ino == place.stable_inode

@@ -5,7 +5,7 @@ import os
 
 from schedd.config import Config
 from schedd.daemon.workers import process
-from schedd.daemon.workers.manager import Fleet
+from schedd.daemon.workers.manager import WorkerManager
 from schedd.daemon.workers.specs import assign
 from schedd.devices.partitions.layout import WHOLE, lay_out
 from schedd.scheduler.clock import LoopClock
@@ -28,7 +28,7 @@ async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):
         {"device": {"id": "cpu"}, "workloads": {"a": {"model": "aggressor:compute"}}}
     )
     partitions = lay_out(config, {}, sorted(os.sched_getaffinity(0)))
-    fleet = Fleet(Dispatcher(LoopClock()))
+    fleet = WorkerManager(Dispatcher(LoopClock()))
     assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)})
     wanted = assignments, partitions, config.supervision
     try:

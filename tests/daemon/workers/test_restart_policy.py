@@ -5,11 +5,11 @@ import math
 import pytest
 
 from schedd.config.schema import SupervisionConfig
-from schedd.daemon.workers.restart_policy import Strikes
+from schedd.daemon.workers.restart_policy import RestartPolicy
 
 
 def strikes(*names, critical=()):
-    made = Strikes(names, SupervisionConfig(max_failures=3, retry_s=30))
+    made = RestartPolicy(names, SupervisionConfig(max_failures=3, retry_s=30))
     made.critical = set(critical)
     return made
 

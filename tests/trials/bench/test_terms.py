@@ -4,7 +4,7 @@ import pytest
 
 from schedd.trials.bench import disb_workloads
 from schedd.trials.bench.arrivals import burst_for, periodic
-from schedd.trials.bench.interference import Plan
+from schedd.trials.bench.interference import InterferencePlan
 from schedd.trials.bench.setups import BACKGROUNDS, choose
 from tests.planning import admitted, job
 
@@ -60,7 +60,7 @@ def test_d_is_staggered_by_the_models_times():
 
 
 def test_every_set_up_is_admitted_and_gets_its_jobs():
-    plan = Plan(choose(["all", "untuned"], 3000, 3001), list(BACKGROUNDS))
+    plan = InterferencePlan(choose(["all", "untuned"], 3000, 3001), list(BACKGROUNDS))
     times = {"resnet": 1.2, "detr": 5, "whisper": 1.5, "distilbert": 0.8, "gpt2": 1.2}
     models = {name: job(ms) for name, ms in times.items()}
     models |= {name: job(10, profile={"blocking_ms": 1.5}) for name in BACKGROUNDS}

@@ -24,7 +24,7 @@ class _Call(NamedTuple):
     then: Callable[[Answer], None]
 
 
-class Offload:
+class CodecProcess:
     """Does one task at a time, in order. A task that kills the helper fails alone."""
 
     def __init__(self, niceness: int) -> None:

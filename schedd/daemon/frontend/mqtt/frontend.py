@@ -17,11 +17,11 @@ from paho.mqtt.client import MQTTMessage
 
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.frontend.context import Caller, Exchange
-from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.context import ReplyChannel, RequestContext
+from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.mqtt import relay_messages as kinds
 from schedd.daemon.frontend.mqtt.relay import Relay
-from schedd.daemon.frontend.mqtt.relay_messages import DIRECT_BYTES, Announcement, Setup
+from schedd.daemon.frontend.mqtt.relay_messages import DIRECT_BYTES, Announcement, RelaySetup
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.protocol import pools, topics
 from schedd.protocol.messages import Failure, Reason
@@ -30,7 +30,7 @@ from schedd.scheduler.workload import Workload
 from schedd.tensors import total_values
 from schedd.transport.credentials import Credentials
 from schedd.transport.frames import Payload
-from schedd.transport.mqtt import MOST_IN_FLIGHT, Link
+from schedd.transport.mqtt import MOST_IN_FLIGHT, MqttConnection
 from schedd.transport.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,13 @@ _OUT_OF_ORDER = Failure(
 )
 
 
-class MqttFront:
+class MqttFrontend:
     def __init__(
-        self, config: Config, intake: Intake, metrics: Metrics, on_change: Callable[[], None]
+        self,
+        config: Config,
+        intake: RequestHandler,
+        metrics: Metrics,
+        on_change: Callable[[], None],
     ) -> None:
         self._node, self._intake, self._metrics = config.node, intake, metrics
         self._on_change = on_change
@@ -55,9 +59,9 @@ class MqttFront:
         broker, identifier = credentials.broker(), _identifier(config.node, credentials)
         # amqtt delivers at the subscription's QoS, where others take the request's if lower.
         qos = 0 if config.broker.embedded else 2
-        setup = Setup(credentials, identifier, config.node, config.pool, qos)
+        setup = RelaySetup(credentials, identifier, config.node, config.pool, qos)
         self._relay = Relay(setup, intake, self._from_relay, self._relay_changed)
-        self._direct = Link(
+        self._direct = MqttConnection(
             broker,
             identifier + kinds.DIRECT_SUFFIX,
             [],
@@ -166,12 +170,12 @@ class MqttFront:
         self._copies[topic] += way
         return self._copies[topic] * way <= 0
 
-    def _from_broker(self, link: Link, message: MQTTMessage) -> None:
+    def _from_broker(self, link: MqttConnection, message: MQTTMessage) -> None:
         topic, payload = message.topic, message.payload
         if not (message.retain or len(payload) > DIRECT_BYTES or self._is_copy(topic, +1)):
             self._intake.receive(topic, payload, self._directly[message.qos])
 
-    def _from_relay(self, kind: str, topic: str, size: int) -> Exchange | None:
+    def _from_relay(self, kind: str, topic: str, size: int) -> RequestContext | None:
         if kind == kinds.RETAINED:
             self._metrics.ignored("retained")
             log.warning("not running the retained request at %r: clear it", topic)
@@ -206,12 +210,15 @@ class MqttFront:
 
 
 def _by_qos(
-    send: Callable[[int, str, Payload], None], like: Caller | None = None, *, pooled: bool = False
-) -> list[Caller]:
+    send: Callable[[int, str, Payload], None],
+    like: ReplyChannel | None = None,
+    *,
+    pooled: bool = False,
+) -> list[ReplyChannel]:
     """They share their jobs, since a cancellation may come by another way than its job did."""
     jobs, holds = (like.jobs, like.holds) if like else ({}, {})
     sends = (functools.partial(send, qos) for qos in range(3))
-    return [Caller(each, None, pooled, jobs, holds, anonymous=True) for each in sends]
+    return [ReplyChannel(each, None, pooled, jobs, holds, anonymous=True) for each in sends]
 
 
 def _goes_directly(workload: Workload) -> bool:

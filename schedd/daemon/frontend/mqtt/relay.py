@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from schedd.daemon.frontend.context import Exchange
-from schedd.daemon.frontend.handler import Intake
+from schedd.daemon.frontend.context import RequestContext
+from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.mqtt import relay_messages as kinds
-from schedd.daemon.frontend.mqtt.relay_messages import Announcement, Setup, State
-from schedd.daemon.frontend.reader import Inlet, send_within_bounds
+from schedd.daemon.frontend.mqtt.relay_messages import Announcement, RelaySetup, State
+from schedd.daemon.frontend.reader import RequestReader, send_within_bounds
 from schedd.system import processes
 from schedd.transport.frames import Connection, Payload
 from schedd.transport.mqtt import PROTOCOL_LIMIT, check_packet
@@ -29,14 +29,14 @@ _LAST_WORDS_S = 2
 class Relay:
     def __init__(
         self,
-        setup: Setup,
-        intake: Intake,
-        on_message: Callable[[str, str, int], Exchange | None],
+        setup: RelaySetup,
+        intake: RequestHandler,
+        on_message: Callable[[str, str, int], RequestContext | None],
         on_change: Callable[[], None],
     ) -> None:
         """`on_message` gets a kind, a topic and the payload's size."""
         self._setup, self._on_message, self._on_change = setup, on_message, on_change
-        self._inlet = Inlet(intake)
+        self._inlet = RequestReader(intake)
         self._connection: Connection | None = None
         self._state = State("not connected yet", PROTOCOL_LIMIT)
         self._skipped: set[str] = set()

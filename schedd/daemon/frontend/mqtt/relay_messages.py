@@ -17,7 +17,7 @@ DIRECT_SUFFIX = ".critical"  # ends the id of the connection on which it does
 BEAT_S = 2
 
 
-class Setup(msgspec.Struct):
+class RelaySetup(msgspec.Struct):
     credentials: Credentials
     identifier: str
     node: str

@@ -15,13 +15,13 @@ import uvloop
 from paho.mqtt.client import MQTTMessage
 
 from schedd.daemon.frontend.mqtt import relay_messages as kinds
-from schedd.daemon.frontend.mqtt.relay_messages import Announcement, Setup, State
+from schedd.daemon.frontend.mqtt.relay_messages import Announcement, RelaySetup, State
 from schedd.errors import Undeliverable
 from schedd.protocol import topics
 from schedd.system.logs import log_to_stderr
 from schedd.system.processes import begin_as_child
 from schedd.transport import frames
-from schedd.transport.mqtt import Link
+from schedd.transport.mqtt import MqttConnection
 
 _OFFLINE = b'{"state":"offline"}'
 _LAST_WORDS_S = 0.1
@@ -34,7 +34,7 @@ class _Member(msgspec.Struct):
 class _Relay:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._links: dict[str, Link] = {}  # by the node or pool whose jobs each hears
+        self._links: dict[str, MqttConnection] = {}  # by the node or pool whose jobs each hears
         self._status_topics: dict[str, str] = {}
         self._skipped: set[str] = set()
         self._announcements: asyncio.Queue[Announcement] = asyncio.Queue()
@@ -55,7 +55,7 @@ class _Relay:
     def _from_daemon(self, label: str, payload: bytes | bytearray) -> None:
         kind, topic = label[0], label[1:]
         if kind == kinds.SETUP:
-            self._set_up(msgspec.msgpack.decode(payload, type=Setup))
+            self._set_up(msgspec.msgpack.decode(payload, type=RelaySetup))
         elif kind == kinds.SKIP:
             self._skipped = msgspec.msgpack.decode(payload, type=set[str])
         elif kind == kinds.STATUS:
@@ -64,13 +64,13 @@ class _Relay:
             with contextlib.suppress(Undeliverable):  # the limit fell since the daemon checked
                 self._links[topics.node_of(topic)].publish(topic, payload, int(kind))
 
-    def _set_up(self, setup: Setup) -> None:
+    def _set_up(self, setup: RelaySetup) -> None:
         self._setup, broker = setup, setup.credentials.broker()
 
         def connect(name: str, identifier: str, status_topic: str, first_filter: str) -> None:
             will = aiomqtt.Will(status_topic, _OFFLINE, qos=1, retain=True)
             self._status_topics[name] = status_topic
-            self._links[name] = link = Link(
+            self._links[name] = link = MqttConnection(
                 broker, identifier, [first_filter], self._from_broker, self._report,
                 qos=setup.qos, will=will,
             )  # fmt: skip
@@ -82,7 +82,7 @@ class _Relay:
             identifier = f"{setup.identifier}.pool"
             connect(pool, identifier, topics.member_topic(pool, node), topics.member_topic(pool))
 
-    def _from_broker(self, link: Link, message: MQTTMessage) -> None:
+    def _from_broker(self, link: MqttConnection, message: MQTTMessage) -> None:
         topic, payload = message.topic, message.payload
         levels = topic.split("/", 4)
         if levels[2] == "status":
