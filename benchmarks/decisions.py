@@ -1,4 +1,4 @@
-"""What one job costs the dispatcher, by how many jobs and workloads wait. Needs no GPU.
+"""What one job costs the scheduler, by how many jobs and workloads wait. Needs no GPU.
 
 Every workload is kept busy, and each job ends the moment that it is the next to. The time is the
 process's own, for one arrival and one ending, and every tenth job is critical.
@@ -14,11 +14,12 @@ from schedd.devices import load_record
 from schedd.policies.base import Ticket
 from schedd.protocol.messages import Options, Request
 from schedd.protocol.topics import JobId
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor
 from schedd.scheduler.job import Job
-from schedd.scheduler.terms import terms_of
-from schedd.scheduler.workload import Workload
+from schedd.scheduler.reservation import reservations_of
+from schedd.scheduler.workload import ModelInfo, Workload
 
 JOBS = 5000
 MODEL = {"model": "m.onnx", "profile": {"run_ms": 1}, "max_queued": 20_000}
@@ -30,7 +31,7 @@ class StillClock:
     def now_ns(self):
         return self.now
 
-    def alarm(self, *_, **__):
+    def call_at(self, *_, **__):
         return self
 
     def cancel(self):
@@ -41,12 +42,10 @@ class StillClock:
 
 
 class Instant(Executor):
-    can_pause = True
-
     def __init__(self, workload, started):
         self.workload, self.started = workload, started
 
-    def start(self, job):
+    def start(self, launch):
         self.started.append(self.workload)
 
 
@@ -56,24 +55,29 @@ def microseconds(workload_count, queued):
     config = Config.model_validate({"workloads": tables})
     admission = admit_offline(config, survey_record(config, load_record("h100")))
     clock, started, workloads, numbers = StillClock(), [], [], itertools.count()
-    dispatcher = Dispatcher(clock)
-    dispatcher.configure(config, admission.supply)
-    for name, terms in terms_of(admission).items():
-        workloads.append(workload := Workload(name, admission.admitted[name].capacity.partition))
-        workload.adopt(terms)
-        workload.executor = Instant(workload, started)
+    driver = Driver(clock)
+    reservations = {}
+    for name, reservation in reservations_of(admission).items():
+        workloads.append(workload := Workload(name, admission.admitted[name].partition))
+        reservations[workload] = reservation
+        driver.post(
+            events.Attached(workload, ModelInfo(can_pause=True), Instant(workload, started))
+        )
+    driver.post(events.Configured(config, admission.supply, reservations))
 
     def send(workload):
         job_id = JobId(workload.name, "client", str(next(numbers)))
         ticket = Ticket(clock.now, clock.now)
-        dispatcher.submit(workload, Job(job_id, ticket, Request(Options()), lambda _: None))
+        driver.post(
+            events.Arrived(workload, Job(job_id, ticket, Request(Options()), lambda _: None))
+        )
 
     for workload in itertools.islice(itertools.cycle(workloads[1:]), queued):
         send(workload)
     begun = time.process_time()
     for number in range(JOBS):
         clock.now += 1_000_000
-        dispatcher.finish(ended := started.pop(), {})
+        driver.post(events.Finished(ended := started.pop(), [{}]))
         if not ended.critical:
             send(ended)
         if number % 10 == 0:

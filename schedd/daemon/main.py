@@ -22,7 +22,7 @@ from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.http import serve_http
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.telemetry.state_metrics import StateMetrics
-from schedd.daemon.telemetry.status import build_status, shortfalls, summarize, why_no_jobs
+from schedd.daemon.telemetry.status import build_status, shortfalls, summarize
 from schedd.daemon.workers.draining import drain
 from schedd.devices.mig.remote_apply import RemoteMigApplier, taking_loans
 from schedd.devices.partitions.acquire import claim_device
@@ -31,7 +31,7 @@ from schedd.errors import ScheddError
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.status import Reload, State
 from schedd.scheduler.clock import LoopClock
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
 from schedd.system.descriptors import lift_descriptor_limit, reserve_descriptors
 from schedd.system.notify import Notifier
 
@@ -72,10 +72,10 @@ class Daemon:
         self._notifier = notifier
         self._hang_up = hang_up
         self._loans: deque[RemoteMigApplier] = deque()
-        self._dispatcher = Dispatcher(LoopClock())
         self._metrics = Metrics()
-        self._doors = Frontends(config, self._dispatcher, self._metrics, self._changed)
-        self._rollout = Reconciler(self._dispatcher, self._doors, self._metrics, self._changed)
+        self._driver = Driver(LoopClock(), self._metrics.preempted)
+        self._doors = Frontends(config, self._driver, self._metrics, self._changed)
+        self._rollout = Reconciler(self._driver, self._doors, self._metrics, self._changed)
         self._reload: Reload | None = None
         self._draining = False
         self._announced: State | None = None
@@ -109,7 +109,7 @@ class Daemon:
             registry.register(stack.enter_context(contextlib.closing(GpuReadings(index))))
             if config.device.split == "mig":
                 await stack.enter_async_context(taking_loans(index, self._take_loan))
-        journal = self._dispatcher.journal
+        journal = self._driver.journal
         stack.enter_context(
             serve_http(config.metrics.address, registry, self._why_unready, journal)
         )
@@ -189,14 +189,14 @@ class Daemon:
             return "draining"
         if not self._rollout.deployment or (self._doors.problem and self._announced == "starting"):
             return "starting"
-        whole = not any(map(why_no_jobs, self._rollout.serving.values()))
+        whole = not any(w.unready_because for w in self._rollout.serving.values())
         return "ready" if whole and not self._doors.problem else "degraded"
 
     def _why_unready(self) -> str | None:
         if self._state == "ready":
             return None
         serving = self._rollout.serving.items()
-        problems = [f"{name}: {why}" for name, w in serving if (why := why_no_jobs(w))]
+        problems = [f"{name}: {why}" for name, w in serving if (why := w.unready_because)]
         return "\n".join(filter(None, [self._state, self._doors.problem, *problems]))
 
     def _changed(self) -> None:

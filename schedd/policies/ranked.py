@@ -33,6 +33,8 @@ class RankedPolicy(ABC):
         )
 
     def plan(self, view: View) -> Plan:
+        if len(view.lanes) == 1:  # as it usually is on a critical job's way in
+            return Plan(view.lanes)
         critical = [lane for lane in view.lanes if lane.workload.critical]
         if not critical:
             return by_weight(view, self._best(list(view.lanes)))

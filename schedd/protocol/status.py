@@ -6,6 +6,7 @@ import msgspec
 
 from schedd.tensors import Signature, Size, TensorSpec
 
+PID_HEADER = "Schedd-Pid"  # on HTTP replies: tells whether they come from the status's daemon
 State: TypeAlias = Literal["starting", "ready", "degraded", "draining", "offline"]
 Pausing: TypeAlias = Literal["none", "gates", "host", "signal", "between_jobs"]
 

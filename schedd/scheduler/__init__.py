@@ -1,1 +1,1 @@
-"""Queues jobs and carries out a policy. Clock and executors are handed in, so it simulates too."""
+"""The scheduler: `core` decides, as a pure state machine, and `driver` performs its actions."""

@@ -1,30 +1,36 @@
-"""What the dispatcher asks of whatever runs a workload's jobs."""
+"""What the driver asks of whatever runs a workload's jobs."""
 
-# ruff: noqa: B027
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from schedd.scheduler.job import Job
 
 
-class Executor(ABC):
-    """Runs one job at a time, with its riders, and tells the dispatcher when it has finished."""
+class Launch(NamedTuple):
+    batch: Sequence[Job]
+    variant: int
+    busy_poll: bool
+    read_state: int | None
+    write_state: int | None
 
-    can_pause = False
 
-    @abstractmethod
-    def start(self, job: Job) -> None: ...
+class Executor:
+    """Runs one batch at a time, and posts `Finished`. This one does nothing, which suits holds."""
+
+    def start(self, launch: Launch) -> None:
+        pass
 
     def set_paused(self, paused: bool) -> None:
-        """Does nothing unless it can pause."""
+        pass
 
-    def cancel(self) -> None:
-        """Asks the running stream to end early."""
+    def stop_stream(self) -> None:
+        """The running stream ends after its next part."""
 
-    def look_ahead(self, job: Job) -> None:
+    def prefetch(self, job: Job) -> None:
         """A hint: this job will probably be the next."""
 
-    def stand_by(self, spin_at_ns: float | None, until_ns: float) -> None:
+    def prewake(self, spin_at_ns: float | None, until_ns: float) -> None:
         """A hint: a job is about to come, and from `spin_at_ns` the device is free for it."""
 
-    def stand_down(self) -> None:
-        """Takes that back."""
+    def cancel_prewake(self) -> None:
+        pass

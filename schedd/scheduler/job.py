@@ -1,17 +1,39 @@
-"""A job inside the daemon. `answer` is the only way out, and it works once."""
+"""A job inside the scheduler, and the one table of its legal moves.
+
+A job gets exactly one outcome, so every path to "done" has one `answer` on it. Work that
+has started cannot be taken back: a job that expires or is cancelled on the device is answered at
+once, and runs on with its result unwanted. A hold runs like that from the start, since its grant
+is its answer. A job that can no longer be on time is dropped, and answered at its deadline.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from schedd.policies.base import Ticket
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Failure, Reason, Request, Success, Timing
 from schedd.protocol.topics import JobId
-from schedd.scheduler.clock import Alarm
 from schedd.scheduler.sequences import State
 
 Outcome: TypeAlias = Success | Grant | Failure
+DeviceMove: TypeAlias = Literal["start", "pause", "resume", "end"]
+Move: TypeAlias = Literal["queue", "drop", "answer"] | DeviceMove
+
+MOVES: dict[str, dict[Move, str]] = {
+    "new": {"queue": "waiting", "answer": "done"},
+    "waiting": {"start": "running", "drop": "dropped", "answer": "done"},
+    "dropped": {"answer": "done"},
+    "running": {"pause": "paused", "answer": "running, answered"},
+    "paused": {"resume": "running", "answer": "paused, answered"},
+    "running, answered": {"pause": "paused, answered", "end": "done"},
+    "paused, answered": {"resume": "running, answered", "end": "done"},
+    "done": {},
+}
+
+
+class IllegalMove(Exception):
+    pass
 
 
 @dataclass(slots=True, eq=False)
@@ -19,41 +41,45 @@ class Job:
     id: JobId
     ticket: Ticket
     request: Request
-    respond: Callable[[Outcome], None] | None  # None once answered
+    respond: Callable[[Outcome], None]  # this and the next are the driver's to call
+    send_part: Callable[[bytes], None] = lambda payload: None
     transit_ms: float | None = None
-    is_connected: Callable[[], bool] | None = None  # its sender, where that can be known
-    on_part: Callable[[bytes], None] | None = None  # takes each part of a stream, a JSON object
-    trial: bool = False  # the profiler's: it has no state, and of a stream it makes one part
+    connection: object = None  # its sender's, if `Disconnected` will tell when that ends
+    is_profiling: bool = False  # it has no state, and of a stream it makes one part
+
+    phase: str = "new"
     number: int = 0  # no other job of its workload has it
     state: State | None = None
-    riders: Sequence["Job"] = ()  # the rest of its batch
-    expiry: Alarm | None = None
+    batch: Sequence["Job"] = ()  # itself and those that run with it, if it is their first
     started_ns: int | None = None
     running_since_ns: int | None = None  # None while it waits or is paused
     pausable: bool = False
-    interrupted_another: bool = False
-    unpaid_bytes: float = 0
+    preempted_another: bool = False
+    bytes_remaining: float = 0
     parts: int | None = None
     first_part_ms: float | None = None
     progress_ns: int = 0  # its run time when it made its latest part
     _ran_ns: int = 0
 
-    def answer(self, outcome: Outcome) -> bool:
-        respond, self.respond = self.respond, None
-        if respond:
-            respond(outcome)
-        if self.expiry:
-            self.expiry.cancel()
-            self.expiry = None
-        return respond is not None
+    def move(self, move: Move, now_ns: int) -> None:
+        try:
+            self.phase = MOVES[self.phase][move]
+        except KeyError:
+            raise IllegalMove(f"{self.id} cannot {move}, as it is {self.phase}") from None
+        if move == "start":
+            self.started_ns = self.running_since_ns = now_ns
+        elif move == "pause":
+            self._ran_ns, self.running_since_ns = self.run_ns(now_ns), None
+        elif move == "resume":
+            self.running_since_ns = now_ns
+
+    @property
+    def is_open(self) -> bool:
+        return "answer" in MOVES[self.phase]
 
     @property
     def paused(self) -> bool:
-        return self.started_ns is not None and self.running_since_ns is None
-
-    def set_paused(self, paused: bool, now_ns: int) -> None:
-        self._ran_ns = self.run_ns(now_ns)
-        self.running_since_ns = None if paused else now_ns
+        return "resume" in MOVES[self.phase]
 
     def run_ns(self, now_ns: int) -> int:
         since = self.running_since_ns

@@ -1,6 +1,6 @@
 """Learns when a source's next job will come, from when its last ones came. Pure.
 
-Delays on the way only ever make a job later, so the earliest arrivals mark the beat, and medians
+Delays on the way only ever make a job later, so the earliest arrivals mark the phase, and medians
 keep one slow job from moving it.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 _REMEMBERED = 24
 _ENOUGH_FOR_A_PERIOD = 6  # with fewer, the last period that held is used
 _ENOUGH_FOR_A_PHASE = 3
-_LONGEST_GAP = 8  # periods, across which beats can still be counted
+_LONGEST_GAP = 8  # periods, across which periods can still be counted
 _MOST_SPREAD = 0.12  # of the period, from the earliest arrivals to the median
 _LONGEST_WINDOW = 0.3  # of the period
 _LATE_NS = 1_500_000  # waiting costs nothing unless no job comes, and late jobs are the tail
@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
 class PeriodEstimator:
     def __init__(self, period_ns: float) -> None:
-        """No faster beat than this one is followed."""
+        """No shorter period than this one is followed."""
         self._shortest_ns = period_ns * 0.9
         self.period_ns = period_ns
         self._times: deque[int] = deque(maxlen=_REMEMBERED)
@@ -33,11 +33,11 @@ class PeriodEstimator:
         self._last_steady: Window | None = None
         self._strays = 0
 
-    def window(self, beats: int = 1) -> Window | None:
-        """When the job that many beats after the latest should come. None without a steady beat."""
+    def window(self, periods: int = 1) -> Window | None:
+        """When to expect a job that many periods after the latest, if the source is periodic."""
         if self._window is None:
             return None
-        ahead_ns = beats * self.period_ns
+        ahead_ns = periods * self.period_ns
         return Window(self._window.first_ns + ahead_ns, self._window.last_ns + ahead_ns)
 
     def observe(self, arrived_ns: int) -> None:
@@ -73,16 +73,18 @@ class PeriodEstimator:
         period_ns = median(gaps) if learning else self.period_ns
         if period_ns < self._shortest_ns:
             return None
-        beats = list(accumulate((round(gap / period_ns) for gap in gaps), initial=0))
-        if beats[-1] > 1.5 * len(times):  # mostly silent, or slower than was thought
+        periods = list(accumulate((round(gap / period_ns) for gap in gaps), initial=0))
+        if periods[-1] > 1.5 * len(times):  # mostly silent, or slower than was thought
             return None
         if learning:
             half = len(times) // 2
             period_ns = median(
-                (times[i + half] - times[i]) / max(1, beats[i + half] - beats[i])
+                (times[i + half] - times[i]) / max(1, periods[i + half] - periods[i])
                 for i in range(len(times) - half)
             )
-        phases = sorted(t + (beats[-1] - n) * period_ns for t, n in zip(times, beats, strict=True))
+        phases = sorted(
+            t + (periods[-1] - n) * period_ns for t, n in zip(times, periods, strict=True)
+        )
         first_ns = phases[len(phases) // 16]
         spread_ns = phases[len(phases) // 2] - first_ns
         most_ns = _LONGEST_WINDOW * period_ns

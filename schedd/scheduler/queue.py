@@ -1,7 +1,7 @@
 """A workload's waiting jobs, kept and paced for each source apart. A source is a client's name.
 
-Each job gets a turn: its arrival, or later if its source is ahead of its rate. Jobs start in the
-order of their turns, so a source that sends too much delays only itself.
+Each job gets a release time: its arrival, or later if its source is ahead of its rate. Jobs start
+in that order, so a source that sends too much delays only itself.
 """
 
 import bisect
@@ -15,7 +15,7 @@ from schedd.policies.base import Ticket
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.topics import JobId
 from schedd.scheduler.job import Job
-from schedd.scheduler.terms import Terms
+from schedd.scheduler.reservation import Reservation
 
 _QUEUES_FOR_BACKGROUND = 4  # it has any number of sources, and this many full queues among them
 _SILENT_PERIODS = 2  # after which another client may take a source's place
@@ -31,7 +31,7 @@ class _Source:
 class JobQueue:
     def __init__(self) -> None:
         self._sources: dict[str, _Source] = {}
-        self._order: list[tuple[int, int, Job]] = []  # by turn, then number
+        self._order: list[tuple[int, int, Job]] = []  # by release time, then number
         self._numbers = itertools.count()
         self.head: Job | None = None
 
@@ -46,7 +46,7 @@ class JobQueue:
         return source.jobs.get(job_id) if source else None
 
     def due(self, now_ns: int) -> int:
-        """How many jobs' turns have come."""
+        """How many jobs' release times have come."""
         return bisect.bisect(self._order, (now_ns, math.inf))
 
     def first(self, count: int) -> list[Job]:
@@ -56,11 +56,11 @@ class JobQueue:
         source = self._sources.get(client)
         return next(reversed(source.jobs.values()), None) if source else None
 
-    def add(self, job: Job, terms: Terms, typical_ns: int) -> Failure | None:
+    def add(self, job: Job, reservation: Reservation, typical_ns: int) -> Failure | None:
         """Queues the job, or says why not."""
-        config, now_ns = terms.config, job.ticket.arrived_ns
+        config, now_ns = reservation.config, job.ticket.arrived_ns
         period_ns = config.period_ms * 1e6 if config.critical else typical_ns
-        source = self._source_for(job.id.client, terms, now_ns)
+        source = self._source_for(job.id.client, reservation, now_ns)
         if source is None:
             detail = (
                 f"it is admitted for sources = {config.sources}, and that many other clients are "
@@ -76,7 +76,7 @@ class JobQueue:
         if config.runs_late and not source.jobs:  # what it ran ahead in spare time is forgiven
             source.next_ns = min(source.next_ns, now_ns + lead_ns + period_ns)
         early_ns = source.next_ns - now_ns - lead_ns
-        if config.critical and early_ns > terms.slack_ns and not config.runs_late:
+        if config.critical and early_ns > reservation.slack_ns and not config.runs_late:
             detail = (
                 f"it came {early_ns / 1e6:.1f} ms too soon for rate_hz = {config.rate_hz:g}: send "
                 "less often, or raise rate_hz or burst"
@@ -85,31 +85,31 @@ class JobQueue:
         source.next_ns = max(source.next_ns, now_ns) + period_ns
         self._sources[job.id.client] = source
         before = self.newest_from(job.id.client)
-        turn_ns = max(now_ns + max(0, round(early_ns)), before.ticket.turn_ns if before else 0)
-        self._insert(source, job, turn_ns)
+        release_ns = max(now_ns + max(0, round(early_ns)), before.ticket.turn_ns if before else 0)
+        self._insert(source, job, release_ns)
         return None
 
     def replace(self, old: Job, new: Job) -> None:
-        """The new job takes the old one's turn, and so costs its source nothing."""
+        """The new job takes the old one's release time, and so costs its source nothing."""
         source = self._sources[old.id.client]
         self._delete(source, old)
         self._insert(source, new, old.ticket.turn_ns)
         source.heard_ns = new.ticket.arrived_ns
 
-    def remove(self, job: Job, terms: Terms) -> None:
+    def remove(self, job: Job, reservation: Reservation) -> None:
         source = self._sources[job.id.client]
         self._delete(source, job)
-        if not source.jobs and not terms.config.critical:
+        if not source.jobs and not reservation.config.critical:
             del self._sources[job.id.client]
 
     def reset_pace(self) -> None:
-        """For new terms, under which the old pace means nothing."""
+        """For a new reservation, under which the old pace means nothing."""
         self._sources = {client: source for client, source in self._sources.items() if source.jobs}
         for source in self._sources.values():
             source.next_ns = 0
 
-    def _source_for(self, client: str, terms: Terms, now_ns: int) -> _Source | None:
-        config = terms.config
+    def _source_for(self, client: str, reservation: Reservation, now_ns: int) -> _Source | None:
+        config = reservation.config
         if client in self._sources:
             return self._sources[client]
         if not config.critical or len(self._sources) < config.sources:
@@ -120,10 +120,10 @@ class JobQueue:
         self._sources[client] = self._sources.pop(name)  # with its pace, or renaming would beat it
         return quietest
 
-    def _insert(self, source: _Source, job: Job, turn_ns: int) -> None:
-        job.ticket = Ticket(job.ticket.arrived_ns, turn_ns, job.ticket.deadline_ns)
+    def _insert(self, source: _Source, job: Job, release_ns: int) -> None:
+        job.ticket = Ticket(job.ticket.arrived_ns, release_ns, job.ticket.deadline_ns)
         job.number, source.jobs[job.id] = next(self._numbers), job
-        bisect.insort(self._order, (turn_ns, job.number, job))
+        bisect.insort(self._order, (release_ns, job.number, job))
         self.head = self._order[0][-1]
 
     def _delete(self, source: _Source, job: Job) -> None:

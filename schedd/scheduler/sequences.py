@@ -1,7 +1,7 @@
 """Whose state lies where in a recurrent workload's worker, and whose has been lost."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,8 +19,7 @@ class State:
     loss: Failure | None = None  # of the one before it, untold until a reset is committed
     steps: int = 0
     pending: int | None = None  # the number of the step whose result is being sent
-    on_settled: Callable[[], None] | None = None
-    is_connected: Callable[[], bool] | None = None  # its client, where that can be known
+    connection: object = None  # its client's, while that is known to be open
 
     @property
     def spare(self) -> int:
@@ -38,9 +37,7 @@ class State:
         assert self.pending is not None
         if sent:
             self.place, self.steps, self.loss = self.spare, self.pending, None
-        then, self.on_settled, self.pending = self.on_settled, None, None
-        if then:
-            then()
+        self.pending = None
 
 
 class _Owner(NamedTuple):
@@ -58,7 +55,7 @@ class StateSlots:
         return len(self._held)
 
     def claim(
-        self, client: str, options: Options, limit: int, is_busy: Callable[[State], bool]
+        self, client: str, options: Options, limit: int, in_use: Iterable[State | None]
     ) -> State | Failure:
         """A client is told of a loss once. Its next job starts afresh."""
         owner = _Owner(client, options.session, options.inherit)
@@ -70,7 +67,7 @@ class StateSlots:
             if loss and not options.reset:
                 self._lose(owner, None)
                 return loss
-            place = self._find_place(client, limit, is_busy)
+            place = self._find_place(client, limit, in_use)
             if place is None:
                 detail = f"all of its max_states = {limit} belong to clients with open jobs"
                 return Failure("refused", Reason.TOO_MANY_SOURCES, detail)
@@ -78,6 +75,11 @@ class StateSlots:
             self._held[owner] = State(place, loss)
         self._held.move_to_end(owner)
         return self._held[owner]
+
+    def disconnect(self, connection: object) -> None:
+        for state in self._held.values():
+            if state.connection is connection:
+                state.connection = None
 
     def lose_all(self, cause: str) -> None:
         for owner in self._held:
@@ -93,8 +95,7 @@ class StateSlots:
     def _take_over(self, heir: _Owner) -> None:
         """A program that restarts gets the state of its last run, or else the news of its loss."""
         for owner, state in reversed(self._held.items()):
-            alive = state.is_connected and state.is_connected()
-            if owner.client == heir.client and owner.inherit and not alive:
+            if owner.client == heir.client and owner.inherit and state.connection is None:
                 self._held[heir] = self._held.pop(owner)
                 self._lose(owner, _TAKEN_OVER)
                 return
@@ -109,13 +110,14 @@ class StateSlots:
         detail = f"the client's state is lost: {cause}. Its next job starts afresh"
         return Failure("refused", Reason.STATE_LOST, detail) if cause else None
 
-    def _find_place(self, client: str, limit: int, is_busy: Callable[[State], bool]) -> int | None:
+    def _find_place(self, client: str, limit: int, in_use: Iterable[State | None]) -> int | None:
         if len(self._held) < limit:
             return 2 * len(self._held)
         # The sessions of one name must not push out all other clients, nor a fork its parent.
         own = sorted((o for o in self._held if o.client == client), key=lambda o: o.inherit)
+        busy = set(in_use)
         for owner in own if 2 * len(own) > limit else self._held:
-            if not is_busy(self._held[owner]):
+            if self._held[owner] not in busy:
                 self._lose(owner, f"another client took its place among max_states = {limit}")
                 return self._held.pop(owner).place
         return None

@@ -27,7 +27,6 @@ from schedd.worker.streaming import Streaming
 
 log = logging.getLogger(__name__)
 _FENCED_FROM_MS = 0.5  # of blocking
-_NEXT_RUN_NS = 400_000  # the daemon's turn between two jobs, which is not worth falling asleep for
 _TIDY_S = 5
 _STAGE_POLL_S = 200e-6
 
@@ -85,9 +84,6 @@ class ModelInstance:
         self._send(answer)
         self._runner.when_idle()
         self._tidy()
-        until_ns = time.monotonic_ns() + _NEXT_RUN_NS
-        while run.more and not self._poll.poll(0) and time.monotonic_ns() < until_ns:
-            pass
 
     def _tidy(self) -> None:
         """A segment that its client has removed takes memory for as long as it is held here."""

@@ -71,7 +71,6 @@ class Run(_Message):
     ]  # for each job of a batch; other inputs are in the slot
     pausable: bool
     spin: bool  # wait for the GPU on a core, which answers sooner
-    more: bool  # another is waiting
     read_state: int | None  # None starts afresh. There are two places for each of `max_states`
     write_state: int | None
     params: bytes | None  # None in a trial

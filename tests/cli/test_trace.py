@@ -12,7 +12,8 @@ from schedd.cli.trace import summary
 from schedd.cli.trace.chrome import chrome_trace
 from schedd.cli.trace.recording import Recording, record_last, record_next
 from schedd.cli.trace.spans import Timeline
-from schedd.daemon.telemetry.http import JournalPage, journal_pages
+from schedd.daemon.telemetry.http import journal_pages
+from schedd.protocol.journal import JournalPage
 from schedd.protocol.topics import JobId
 
 MS = 1_000_000

@@ -1,4 +1,4 @@
-"""The real dispatcher and policies, on a simulated clock and a stand-in for the GPU."""
+"""The real driver and policies, on a simulated clock and a stand-in for the GPU."""
 
 import heapq
 import itertools
@@ -9,12 +9,12 @@ from schedd.policies.base import Ticket
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Failure, Options, Request
 from schedd.protocol.topics import JobId
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor
-from schedd.scheduler.holds import Holds
 from schedd.scheduler.job import Job
-from schedd.scheduler.terms import terms_of
-from schedd.scheduler.workload import Workload
+from schedd.scheduler.reservation import reservations_of
+from schedd.scheduler.workload import ModelInfo, Workload
 
 MS = 1_000_000
 
@@ -34,12 +34,10 @@ class Clock:
     def now_ns(self):
         return self.now
 
-    def alarm(self, at_ns, callback, exact=False):
+    def call_at(self, at_ns, callback, mode=None):
         event = Event(callback)
         heapq.heappush(self._events, (max(math.ceil(at_ns), self.now), next(self._order), event))
         return event
-
-    poll_until = alarm
 
     def stay_awake(self, until_ns):
         pass
@@ -55,30 +53,35 @@ class Clock:
 class Model(Executor):
     """Runs on to its next gate when paused. Whoever starts meanwhile has to wait for that."""
 
-    can_pause = True
-
-    def __init__(self, world, workload, profile):
+    def __init__(self, world, workload, demand, streams):
+        profile = demand.profile
         self.world, self.workload, self.clock = world, workload, world.clock
         self.run_ns = round(profile.back_to_back.high_ms * MS)
         self.stretch_ns = round(profile.blocking_ms * MS)
         self.busy_ns, self.ending = 0, None
         self.batches, self.spins = [], []
-        workload.batches = sorted({1, *(workload.terms.config.batch or ())})
-        workload.byte_shares = [1] * len(workload.batches)
-        workload.executor, workload.blocking_ms = self, profile.blocking_ms
-        workload.note_run(self.run_ns, was_paused=False)
+        batches = sorted({1, *(demand.config.batch or ())})
+        model = ModelInfo(
+            streams=streams,
+            batches=batches,
+            byte_shares=[1] * len(batches),
+            can_pause=True,
+            blocking_ms=profile.blocking_ms,
+        )
+        world.driver.post(events.Attached(workload, model, self))
+        workload.runs.add(self.run_ns, was_paused=False)  # as profiling does
 
-    def start(self, job):
+    def start(self, launch):
         self.left_ns = self.run_ns
-        self.batches.append(1 + len(job.riders))
+        self.batches.append(len(launch.batch))
         self.set_paused(False)
 
-    def stand_by(self, spin_at_ns, until_ns):
+    def prewake(self, spin_at_ns, until_ns):
         self.spins.append(spin_at_ns)
 
     def set_paused(self, paused):
         now, free_at = self.clock.now, self.world.free_at
-        partition = self.workload.partition.name
+        partition = self.workload.partition
         if not self.workload.running:
             return
         if paused:
@@ -92,48 +95,47 @@ class Model(Executor):
             if self.ending:
                 self.ending.cancel()
             self.since_ns = max(now, free_at[partition])
-            self.ending = self.clock.alarm(self.since_ns + self.left_ns, self._finish)
+            self.ending = self.clock.call_at(self.since_ns + self.left_ns, self._finish)
             self.world.note_running(partition)
 
     def _finish(self):
         self.busy_ns += self.run_ns * (self.clock.now <= self.world.end_ns)
-        if self.workload.streams and self.clock.now < self.world.end_ns:
+        if self.workload.model.streams and self.clock.now < self.world.end_ns:
             self.left_ns = self.run_ns
             if not self.workload.running.paused:
                 self.set_paused(False)
-            self.world.dispatcher.part(self.workload, b"{}")
+            self.world.driver.post(events.PartMade(self.workload, b"{}"))
         else:
-            self.world.dispatcher.finish(self.workload, *[{}] * self.batches[-1])
+            self.world.driver.post(events.Finished(self.workload, [{}] * self.batches[-1]))
 
 
 class World:
-    def __init__(self, admission, seconds):
+    def __init__(self, admission, seconds, streams=()):
         self.admission, self.clock = admission, Clock()
         self.end_ns = round(seconds * 1e9)
-        self.dispatcher = Dispatcher(self.clock)
-        self.dispatcher.configure(admission.config, admission.supply)
+        self.driver = Driver(self.clock)
         self.free_at = defaultdict(int)
         self.side_by_side = set()
         self.sent = []
         self.outcomes = defaultdict(list)
         self.workloads, self.models = {}, {}
-        for name, terms in terms_of(admission).items():
-            demand = admission.admitted[name]
-            workload = self.workloads[name] = Workload(name, demand.capacity.partition)
-            workload.adopt(terms)
-            if terms.config.kind == "external":
-                Holds(self.dispatcher, workload)
+        for name, demand in admission.admitted.items():
+            workload = self.workloads[name] = Workload(name, demand.partition)
+            if demand.config.kind == "external":
+                self.driver.post(events.Attached(workload, ModelInfo(), Executor()))
             else:
-                self.models[name] = Model(self, workload, demand.profile)
+                self.models[name] = Model(self, workload, demand, name in streams)
+        reserved = {self.workloads[name]: r for name, r in reservations_of(admission).items()}
+        self.driver.post(events.Configured(admission.config, admission.supply, reserved))
 
     def note_running(self, partition):
         def note():
-            here = (w for w in self.workloads.values() if w.partition.name == partition)
+            here = (w for w in self.workloads.values() if w.partition == partition)
             self.side_by_side.add(
                 frozenset(w.name for w in here if w.running and not w.running.paused)
             )
 
-        self.clock.alarm(self.clock.now, note)
+        self.clock.call_at(self.clock.now, note)
 
     def send(self, name, client="a", then=None, sent=True, **options):
         workload, now = self.workloads[name], self.clock.now
@@ -145,14 +147,16 @@ class World:
             if settle := getattr(outcome, "settle", None):
                 settle(sent)
             if then and self.clock.now < self.end_ns:
-                self.clock.alarm(self.clock.now + MS * isinstance(outcome, Failure), then)
+                self.clock.call_at(self.clock.now + MS * isinstance(outcome, Failure), then)
 
-        ticket = Ticket(now, now, now + (workload.terms.traits.deadline_ns or math.inf))
-        self.dispatcher.submit(workload, Job(job_id, ticket, Request(Options(**options)), respond))
+        ticket = Ticket(now, now, now + (workload.reservation.traits.deadline_ns or math.inf))
+        self.driver.post(
+            events.Arrived(workload, Job(job_id, ticket, Request(Options(**options)), respond))
+        )
 
     def send_at(self, times_ms, name, client="a", **options):
         for at_ms in times_ms:
-            self.clock.alarm(1 + at_ms * MS, lambda: self.send(name, client, **options))
+            self.clock.call_at(1 + at_ms * MS, lambda: self.send(name, client, **options))
 
     def send_periodically(self, name, rate_hz, client="a", start_ms=0, late_ms=lambda: 0):
         count = math.ceil(self.end_ns / 1e9 * rate_hz)
@@ -163,7 +167,7 @@ class World:
             self.send(name, client, again)
 
         for _ in range(window):
-            self.clock.alarm(1, again)
+            self.clock.call_at(1, again)
 
     def run(self):
         self.clock.run()

@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from schedd.scheduler import events
+from schedd.scheduler.executor import Executor
 from schedd.scheduler.period import PeriodEstimator
 from tests.planning import admitted, job
 from tests.scheduler.simulation import MS, World
@@ -76,7 +78,7 @@ def test_a_periodic_job_finds_the_device_free_and_the_background_keeps_most_of_i
     latencies = [outcome.timing.total_ms for outcome in world.run().of("camera")]
     assert latencies[0] == pytest.approx(1 + blocking_ms, abs=0.01)
     assert max(latencies[3:]) == pytest.approx(1, abs=0.01)
-    assert world.workloads["camera"].foreseen == len(latencies) - 3
+    assert world.workloads["camera"].counters.predicted == len(latencies) - 3
     assert world.share("heavy") > 0.9 - 0.035 - 0.025 * blocking_ms - 0.02
     assert all(world.models["camera"].spins)
 
@@ -84,8 +86,8 @@ def test_a_periodic_job_finds_the_device_free_and_the_background_keeps_most_of_i
 def test_the_way_reopens_when_no_job_comes_and_is_soon_left_open():
     world = beside_background(seconds=1)
     world.send_at(range(1, 100, 10), "camera")
-    assert world.run().workloads["camera"].no_shows == 3
-    assert world.workloads["heavy"].paused_ns / MS < 10 * 1.7 + 3 * 2.2
+    assert world.run().workloads["camera"].counters.mispredicted == 3
+    assert world.workloads["heavy"].counters.paused_ns / MS < 10 * 1.7 + 3 * 2.2
 
 
 def test_no_critical_job_waits_for_one_that_is_only_expected():
@@ -99,25 +101,25 @@ def test_no_critical_job_waits_for_one_that_is_only_expected():
 @pytest.mark.parametrize(("then", "paused_ms"), [("lose_sight", 0.5), (None, 3)])
 def test_first_sight_shuts_the_gates_and_never_for_long(then, paused_ms):
     world = beside_background(seconds=0.2)
-    dispatcher, camera = world.dispatcher, world.workloads["camera"]
-    world.clock.alarm(10 * MS, lambda: dispatcher.sight(camera))
+    driver, camera = world.driver, world.workloads["camera"]
+    world.clock.call_at(10 * MS, lambda: driver.post(events.HeaderSeen(camera)))
     if then:
-        world.clock.alarm(10.5 * MS, lambda: dispatcher.lose_sight(camera))
-    assert world.run().workloads["heavy"].paused_ns / MS == pytest.approx(paused_ms)
+        world.clock.call_at(10.5 * MS, lambda: driver.post(events.HeaderDropped(camera)))
+    assert world.run().workloads["heavy"].counters.paused_ns / MS == pytest.approx(paused_ms)
 
 
 def test_a_policy_without_ranks_clears_nothing():
     world = World(admitted({"camera": job(1, 100), "heavy": job(5)}, policy="fair"), seconds=0.5)
     world.send_periodically("camera", 100)
-    assert world.run().workloads["camera"].foreseen == 0
+    assert world.run().workloads["camera"].counters.predicted == 0
 
 
 def test_loading_stops_for_critical_jobs_only():
     world = beside_background(seconds=0.1)
     changes = []
     world.send_at([20], "camera")
-    with world.dispatcher.loading(
-        "device", lambda paused: changes.append((world.clock.now, paused))
-    ):
-        world.run()
+    loader = Executor()
+    loader.set_paused = lambda paused: changes.append((world.clock.now, paused))
+    world.driver.post(events.Loading(loader, "device"))
+    world.run()
     assert [(at_ns // MS, paused) for at_ns, paused in changes] == [(20, True), (21, False)]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from schedd.policies.ranked import DeadlinePolicy
-from schedd.scheduler.allowance import DEPTH_NS
+from schedd.scheduler.bandwidth import DEPTH_NS
 from tests.planning import admitted, job, outside
 from tests.scheduler.simulation import MS, World
 
@@ -78,11 +78,11 @@ def test_no_admitted_set_misses_or_exceeds_a_budget(seed, policy, split):
                 world.worst_ms(name)
                 <= ledger.response(demand).total_ms - ledger.overhead_ms + 0.001
             )
-    for allowance in {a for w in world.workloads.values() for a in w.terms.allowances}:
-        users = [w for w in world.workloads.values() if allowance in w.terms.allowances]
-        overdraft = sum(w.terms.job_bytes for w in users)  # each one's last job
-        most = allowance.gbps * (elapsed_ns + DEPTH_NS) + overdraft
-        assert sum(w.bytes_moved for w in users) <= most
+    for bucket in {a for w in world.workloads.values() for a in w.buckets}:
+        users = [w for w in world.workloads.values() if bucket in w.buckets]
+        overdraft = sum(w.reservation.job_bytes for w in users)  # each one's last job
+        most = bucket.gbps * (elapsed_ns + DEPTH_NS) + overdraft
+        assert sum(w.counters.bytes_moved for w in users) <= most
 
 
 @settings(max_examples=60)
@@ -179,7 +179,7 @@ def test_a_cap_is_met_not_just_kept(share):
     decode = job(4, profile={"traffic_mib": 1000}, bandwidth_gbps=250 * share)
     world = World(admitted({"decode": decode}, "thor"), seconds=5)
     world.keep_busy("decode")
-    moved = world.run().workloads["decode"].bytes_moved
+    moved = world.run().workloads["decode"].counters.bytes_moved
     assert moved / world.clock.now == pytest.approx(250 * share, rel=0.02)
 
 
@@ -190,7 +190,7 @@ def test_background_gets_only_what_is_left_of_a_pool_on_another_partition():
     }
     world = World(admitted(workloads, "thor", **SPLIT), seconds=5)
     world.keep_busy("decode")
-    moved = world.run().workloads["decode"].bytes_moved
+    moved = world.run().workloads["decode"].counters.bytes_moved
     assert moved / world.clock.now == pytest.approx(273.024 * 0.95 - 200, rel=0.02)
 
 
@@ -270,14 +270,15 @@ def test_states_are_bounded_and_whoever_loses_one_is_told_once():
 @pytest.mark.parametrize("gbps", [25, 125])
 def test_an_endless_stream_keeps_to_its_bandwidth_and_costs_no_deadline(gbps):
     talk = job(4, profile={"traffic_mib": 1000}, bandwidth_gbps=gbps)
-    world = World(admitted({"talk": talk, "camera": job(1, 50, 6)}, "thor"), seconds=5)
+    world = World(admitted({"talk": talk, "camera": job(1, 50, 6)}, "thor"), 5, ["talk"])
     stream = world.workloads["talk"]
-    stream.streams = True
     world.send_at([0], "talk")
     world.send_periodically("camera", 50)
     assert set(world.run().reasons("camera")) == {"ok"}
-    assert world.of("talk")[0].timing.parts == stream.parts
-    assert stream.parts * stream.terms.job_bytes / world.clock.now == pytest.approx(gbps, rel=0.03)
+    assert world.of("talk")[0].timing.parts == stream.counters.parts
+    assert stream.counters.parts * stream.reservation.job_bytes / world.clock.now == pytest.approx(
+        gbps, rel=0.03
+    )
 
 
 def steps_of(*jobs, max_states=4):

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from schedd.cli.common.discovery import Daemon
 from schedd.client import Unavailable
-from schedd.daemon.telemetry.http import PID_HEADER
 from schedd.errors import ScheddError
+from schedd.protocol.status import PID_HEADER
 from schedd.transport.addresses import Address, listen_address
 
 _TIMEOUT_S = 10

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from schedd.cli.common.endpoint import Endpoint
-from schedd.daemon.telemetry.http import JournalPage
-from schedd.scheduler.journal import Entry
+from schedd.protocol.journal import Entry, JournalPage
 
 _POLL_S = 0.25
 _OVERLAP_NS = 250_000_000  # an entry may be written a little after the time that it bears

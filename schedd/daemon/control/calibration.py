@@ -34,10 +34,9 @@ class Calibration:
         self._stage = stage
         self._store = ProfileStore(config)
 
-    async def complete(self, workload: Workload) -> Profile:
+    async def complete(self, workload: Workload, profile: Profile) -> Profile:
         """Its profile, with the series that it lacked."""
-        name, partition, profile = workload.name, workload.partition.name, workload.profile
-        assert profile is not None
+        name, partition = workload.name, workload.partition
         critical = self._config.workloads[name].critical
         contended = [_CONTENDED] if critical and self._supply.neighbours(partition) else []
         if profile.ground and (profile.after_idle or not critical):
@@ -60,10 +59,9 @@ class Calibration:
         await self._save(key, setting, name, profile)
         return profile
 
-    async def repeat(self, workload: Workload, *, serving: bool) -> Profile:
+    async def repeat(self, workload: Workload, profile: Profile, *, serving: bool) -> Profile:
         """Its profile, with every series taken once more."""
-        name, profile = workload.name, workload.profile
-        assert profile is not None
+        name = workload.name
         log.info("%s: timing it again before anything is refused", name)
         # One that serves may have no room for a copy, or for a trial job, and is none the worse.
         with contextlib.suppress(*[WorkloadError] if serving else []):
@@ -73,7 +71,7 @@ class Calibration:
 
     async def _take(self, workload: Workload, profile: Profile, wanted: Iterable[int]) -> Profile:
         """A stall can only add time, so of two series of one kind the quicker counts."""
-        series, neighbours = _series(profile), self._supply.neighbours(workload.partition.name)
+        series, neighbours = _series(profile), self._supply.neighbours(workload.partition)
         for kind in wanted:
             timed, aggressors = workload, list[Workload]()
             # Trial jobs would cost one that serves as critical its deadlines, so a copy gets them.
@@ -92,17 +90,17 @@ class Calibration:
 
     def _identify(self, workload: Workload) -> tuple[str, dict[str, object]]:
         """The key and the setting that its profile is saved under. Blocks."""
-        assert workload.execution is not None
+        assert workload.model.execution is not None
         config, supply, partition = self._config, self._supply, workload.partition
-        ground, neighbours = supply.ground(partition.name), supply.neighbours(partition.name)
+        ground, neighbours = supply.ground(partition), supply.neighbours(partition)
         index = config.device.gpu_index
         return model_key(source_of(config, config.workloads[workload.name])), {
             "device": ground.device,
-            "partition": [partition.kind, ground.units],
+            "partition": [supply.partitions[partition].kind, ground.units],
             "neighbours": sorted(supply.capacities[other].units for other in neighbours),
             "driver": supply.gpu and supply.gpu.driver_version,
             "power_mode": None if index is None else power_mode(index),
-            "mechanism": [workload.execution.launch, workload.execution.pausing],
+            "mechanism": [workload.model.execution.launch, workload.model.execution.pausing],
         }
 
     async def _save(

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from schedd.daemon.workers.specs import assign
 from schedd.daemon.workers.supervisor import WorkloadError
 from schedd.devices.partitions.layout import place
 from schedd.errors import ScheddError
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 
 _AGGRESSOR = WorkloadConfig(model="aggressor:memory")
@@ -42,15 +42,17 @@ class OnlineAdmission:
         self,
         config: Config,
         supply: Supply,
-        dispatcher: Dispatcher,
+        driver: Driver,
         fleet: WorkerManager,
         serving: Mapping[str, Workload],
+        profiles: MutableMapping[Workload, Profile],
     ) -> None:
         self._config = config
         self._supply = supply
         self._fleet = fleet
+        self._profiles = profiles  # as measured, which outlast this for the workloads that do
         self._serving = serving.values()
-        self._profiler = Profiler(dispatcher)
+        self._profiler = Profiler(driver)
         self._measured: dict[str, list[Profile]] = {}
         self._repeated: set[Workload] = set()
         self._unfit: dict[str, str] = {}  # why each cannot run, whatever the budgets
@@ -64,7 +66,7 @@ class OnlineAdmission:
         config = self._config
         self._unfit = await asyncio.to_thread(unfit, config, self._supply)
         partitions = self._supply.partitions
-        settled = {w.name: home for w in self._serving if (home := w.partition.name) in partitions}
+        settled = {w.name: home for w in self._serving if (home := w.partition) in partitions}
         placement = first = place(config, partitions, settled)
         # A move rests on an estimate, so the model is loaded and timed again where it went.
         for _ in range(_ROUNDS + len(config.workloads)):
@@ -96,24 +98,29 @@ class OnlineAdmission:
         found = {w.name: _as_loaded(self._config.workloads[w.name], w) for w in workloads}
         config = self._config.model_copy(update={"workloads": self._config.workloads | found})
         seen = {
-            w.partition.name: n for w in models.values() if w.execution and (n := w.execution.sms)
+            w.partition: n
+            for w in models.values()
+            if w.model.execution and (n := w.model.execution.sms)
         }
         self._supply = with_sms_seen(self._supply, seen)
         stage = functools.partial(self._stage, placement)
         calibration = Calibration(self._config, self._supply, self._profiler, stage)
 
+        profiles = self._profiles
+
         async def admit(taking_no_time: Collection[Workload] = ()) -> Admission:
             known = self._measured | {
-                w.name: [replace(w.profile, back_to_back=_NO_TIME, after_idle={}, contended=None)]
+                w.name: [replace(profiles[w], back_to_back=_NO_TIME, after_idle={}, contended=None)]
                 for w in taking_no_time
-                if w.profile
             }
             return await asyncio.to_thread(
                 admit_from, config, self._supply, preferred, known, self._unfit
             )
 
         for workload in workloads:
-            self._note(workload, await calibration.complete(workload))
+            known = profiles.get(workload) or workload.model.profile
+            assert known is not None
+            self._note(workload, await calibration.complete(workload, known))
         admission = await admit()
         # One slow moment must not refuse anything. Those that serve cost the most to time again.
         doubted = [w for w in workloads if w not in self._repeated]
@@ -122,13 +129,15 @@ class OnlineAdmission:
             if refused <= (await admit(doubted)).refused.keys():
                 break
             self._repeated.add(workload := doubted.pop(0))
-            profile = await calibration.repeat(workload, serving=workload in self._serving)
+            profile = await calibration.repeat(
+                workload, profiles[workload], serving=workload in self._serving
+            )
             self._note(workload, profile)
             admission = await admit()
         return admission
 
     def _note(self, workload: Workload, profile: Profile) -> None:
-        workload.profile = profile
+        self._profiles[workload] = profile
         self._measured.setdefault(workload.name, []).insert(0, profile)
 
     async def _stage(
@@ -155,15 +164,15 @@ class OnlineAdmission:
             models[_twin_of(twin)] = alone, placement[twin]
         assignments = assign(config, partitions, models)
         return await self._fleet.ensure(
-            assignments, partitions, config.supervision, self._serving, self._optional
+            assignments, config.supervision, self._serving, self._optional
         )
 
 
 def _as_loaded(config: WorkloadConfig, workload: Workload) -> WorkloadConfig:
     """Checks the config against the model. What a run changes in it is served as `state` is."""
-    name, inner = workload.name, workload.inner_state
+    name, inner = workload.name, workload.model.inner_state
     try:
-        check_image(name, config, workload.signature)
+        check_image(name, config, workload.model.signature)
         return config.with_inner_state(inner)
     except ScheddError as error:
         raise WorkloadError(name, str(error)) from None

@@ -11,13 +11,13 @@ from schedd.config import Config
 from schedd.daemon.control.discovery import survey, survey_record
 from schedd.daemon.control.offline import admit_offline
 from schedd.daemon.control.online import OnlineAdmission
-from schedd.daemon.control.profile_cache import model_key
 from schedd.daemon.workers.manager import WorkerManager
 from schedd.devices import DeviceRecord
 from schedd.devices.partitions.acquire import find_partitions
 from schedd.devices.partitions.lock import gpu_lock_if_free
 from schedd.scheduler.clock import LoopClock
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.events import Configured
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ def plan(
 
 
 async def _rehearse(config: Config, supply: Supply) -> Admission:
-    dispatcher = Dispatcher(LoopClock())
-    dispatcher.configure(config, supply)
-    fleet = WorkerManager(dispatcher, model_key)
+    driver = Driver(LoopClock())
+    driver.post(Configured(config, supply))
+    fleet = WorkerManager(driver)
     try:
-        return (await OnlineAdmission(config, supply, dispatcher, fleet, {}).run()).admission
+        return (await OnlineAdmission(config, supply, driver, fleet, {}, {}).run()).admission
     finally:
         await fleet.keep_only([], drain_s=0)

@@ -11,7 +11,8 @@ from schedd.daemon.workers.supervisor import WorkloadError
 from schedd.policies.base import Ticket
 from schedd.protocol.messages import BufferRef, Failure, Options, Request, Timing
 from schedd.protocol.topics import JobId
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.job import Job, Outcome
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Specs, TensorSpec, pack, sample
@@ -24,8 +25,8 @@ _SERIES_MS = 500  # a slow model gets fewer runs
 
 
 class Profiler:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._numbers = itertools.count()
         self._staged: dict[Workload, tuple[Spool, dict[str, BufferRef]]] = {}
 
@@ -67,19 +68,19 @@ class Profiler:
     async def _run(self, workload: Workload) -> Timing:
         """Through shared memory, since reading from there is part of a job's time."""
         if workload not in self._staged:
-            staged = await asyncio.to_thread(_trial_inputs, workload.slowest[1])
+            staged = await asyncio.to_thread(_trial_inputs, workload.model.slowest[1])
             self._staged.setdefault(workload, staged)
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        now = self._dispatcher.clock.now_ns()
+        now = self._driver.clock.now_ns()
         job_id = JobId(workload.name, "+profiler", str(next(self._numbers)))  # no topic has a "+"
         job = Job(
             job_id,
             Ticket(now, now),
-            Request(Options(), {}, self._staged[workload][1], variant=workload.slowest[0]),
+            Request(Options(), {}, self._staged[workload][1], variant=workload.model.slowest[0]),
             done.set_result,
-            trial=True,
+            is_profiling=True,
         )
-        self._dispatcher.submit(workload, job)
+        self._driver.post(events.Arrived(workload, job))
         outcome = await asyncio.shield(done)
         if isinstance(outcome, Failure):
             problem = f"workloads.{workload.name}: a trial run failed: {outcome.detail}"

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 
 import psutil
 
+from schedd.admission.profile import Profile
 from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.control.discovery import survey_again
-from schedd.daemon.control.online import OnlineAdmission
+from schedd.daemon.control.online import AdmissionResult, OnlineAdmission
 from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.workers.draining import DRAIN_S, drain_jobs
@@ -21,9 +23,11 @@ from schedd.devices.partitions.acquire import find_partitions
 from schedd.devices.partitions.layout import cuda_environment
 from schedd.errors import ScheddError
 from schedd.protocol.messages import Failure, Reason
-from schedd.scheduler.dispatcher import Dispatcher
-from schedd.scheduler.holds import Holds
-from schedd.scheduler.workload import Workload
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.executor import Executor
+from schedd.scheduler.reservation import reservations_of
+from schedd.scheduler.workload import ModelInfo, Workload
 
 log = logging.getLogger(__name__)
 _WITHDRAWN = Failure("refused", Reason.DRAINING, "its workload is no longer served")
@@ -32,46 +36,68 @@ _WITHDRAWN = Failure("refused", Reason.DRAINING, "its workload is no longer serv
 class Reconciler:
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        driver: Driver,
         doors: Frontends,
         metrics: Metrics,
         on_change: Callable[[], None],
     ) -> None:
         self.deployment: Deployment | None = None
-        self._dispatcher = dispatcher
+        self._driver = driver
         self._doors = doors
         self._metrics = metrics
         self._on_change = on_change
-        self._fleet = WorkerManager(dispatcher, on_change=on_change)
+        self._fleet = WorkerManager(driver, on_change=on_change)
+        self._profiles = weakref.WeakKeyDictionary[Workload, Profile]()
         self._external: set[Workload] = set()  # those with no crew to see their jobs out
 
     @property
-    def serving(self) -> dict[str, Workload]:
+    def serving(self) -> Mapping[str, Workload]:
         return self.deployment.workloads if self.deployment else {}
 
     async def deploy(self, config: Config, supply: Supply) -> None:
         """Changes nothing that serves until the whole config is warm and admitted."""
         # Trials need rules for the new partitions, while those that serve keep the old ones.
-        self._dispatcher.configure(self.deployment.config if self.deployment else config, supply)
+        self._driver.post(
+            events.Configured(self.deployment.config if self.deployment else config, supply)
+        )
         try:
-            rehearsal = OnlineAdmission(config, supply, self._dispatcher, self._fleet, self.serving)
+            rehearsal = OnlineAdmission(
+                config, supply, self._driver, self._fleet, self.serving, self._profiles
+            )
             rehearsed = await rehearsal.run()
             if rehearsed.admission.blocked:
                 raise ScheddError(rehearsed.admission.blocked)
             await self._doors.get_ready_for(config, rehearsed.models)
         except Exception:
             if old := self.deployment:
-                self._dispatcher.configure(old.config, old.admission.supply)
+                self._driver.post(events.Configured(old.config, old.admission.supply))
             await self.tidy()
             raise
 
-        deployment = Deployment(rehearsed, self._dispatcher, self.serving, self._fleet.is_taken_out)
-        self._dispatcher.configure(config, rehearsed.admission.supply)
+        deployment = self._adopt(rehearsed)
         self._fleet.supervise(config.supervision)
         self._metrics.follow(deployment)
         self._doors.follow(deployment)
         self.deployment = deployment
-        self._external |= {w for w in self.serving.values() if isinstance(w.executor, Holds)}
+
+    def _adopt(self, result: AdmissionResult) -> Deployment:
+        admission, before, workloads = result.admission, self.serving, {}
+        for name, demand in admission.admitted.items():
+            workload = result.models.get(name) or before.get(name)
+            stays = (
+                workload in self._external and workload and workload.partition == demand.partition
+            )
+            if demand.config.kind == "external" and not stays:
+                self._external.add(workload := Workload(name, demand.partition))
+                self._driver.post(events.Attached(workload, ModelInfo(), Executor()))
+            assert workload is not None
+            workloads[name] = workload
+        reservations = {workloads[name]: each for name, each in reservations_of(admission).items()}
+        replaced = {w: before[n] for n, w in workloads.items() if before.get(n, w) is not w}
+        self._driver.post(
+            events.Configured(admission.config, admission.supply, reservations, replaced)
+        )
+        return Deployment(admission, workloads, self._profiles, self._fleet)
 
     async def reload(self, config: Config, hands: MigApplier | None = None) -> None:
         """`hands` have the right to change MIG, should the daemon lack it."""
@@ -100,7 +126,7 @@ class Reconciler:
         gone = self._external - workloads
         await asyncio.gather(self._fleet.keep_only(workloads, drain_s), drain_jobs(gone, drain_s))
         for workload in gone:
-            self._dispatcher.suspend(workload, _WITHDRAWN)
+            self._driver.post(events.Detached(workload, _WITHDRAWN))
         self._external -= gone
 
     async def _deploy_in_place(self, config: Config) -> None:

@@ -27,7 +27,7 @@ from schedd.protocol.messages import (
     Timing,
 )
 from schedd.protocol.topics import JobId
-from schedd.scheduler.clock import Alarm
+from schedd.scheduler.clock import Timer
 from schedd.scheduler.job import Outcome
 from schedd.scheduler.workload import Workload
 from schedd.transport.frames import Payload
@@ -51,11 +51,6 @@ class ReplyChannel:
     jobs: dict[JobId, "RequestContext"] = field(default_factory=dict)
     holds: dict[str, tuple[Workload, JobId]] = field(default_factory=dict)  # the latest granted
     anonymous: bool = False  # anyone may send under any client's name
-    gone: bool = False
-
-    def is_connected(self) -> bool:
-        """Only the socket tells."""
-        return self.uid is not None and not self.gone
 
 
 @dataclass(slots=True)
@@ -81,7 +76,7 @@ class RequestContext:
     offload: CodecProcess
     has_deadline: bool
     options: Options | None = None  # if known before it is submitted, as an image's are
-    alarm: Alarm | None = None  # until it is submitted
+    alarm: Timer | None = None  # until it is submitted
     sighted: bool = False
     nbytes: int = 0
     spool: Spool | None = None
@@ -96,7 +91,7 @@ class RequestContext:
         self.nbytes += nbytes
         self.tally.nbytes += nbytes
 
-    def set_alarm(self, alarm: Alarm | None) -> None:
+    def set_alarm(self, alarm: Timer | None) -> None:
         if self.alarm:
             self.alarm.cancel()
         self.alarm = alarm
@@ -109,7 +104,7 @@ class RequestContext:
             self.parts += 1
         except Undeliverable as error:
             self.respond(_undeliverable(error))
-            asyncio.get_running_loop().call_soon(stop)
+            stop()
 
     def respond(self, outcome: Outcome) -> None:
         """Works once. A success's arrays are the worker's slot, and hold only until it returns."""
@@ -125,7 +120,7 @@ class RequestContext:
                 self.caller.holds[self.id.workload] = self.workload, self.id
             elif not self._send_success(outcome):
                 return
-        except Exception as error:  # whatever it is, the dispatcher must carry on
+        except Exception as error:  # whatever it is, the driver must carry on
             self._not_sent(outcome, error)
         else:
             self._close(outcome)
@@ -136,7 +131,7 @@ class RequestContext:
         if isinstance(success.outputs, BorrowedOutputs):
             self._copy_in_a_thread(success, success.outputs.keep())
             return False
-        if self.encoding in _AS_JSON or (self.workload and self.workload.streams):
+        if self.encoding in _AS_JSON or (self.workload and self.workload.model.streams):
             if sum(array.size for array in success.outputs.values()) > INLINE_JSON_VALUES:
                 self._turn_into_json(tensors_encoding.spool_reply(success), success.timing)
                 return False

@@ -27,7 +27,7 @@ def needs_spool(encoding: str, size: int, *, critical: bool) -> bool:
 
 
 def decode(exchange: RequestContext, workload: Workload, payload: Payload) -> Request:
-    signature, streams = workload.signature, workload.streams
+    signature, streams = workload.model.signature, workload.model.streams
     if exchange.encoding == "tensors":
         return tensors_encoding.decode_request(payload, signature, streams=streams)
     assert not isinstance(payload, Spool)
@@ -51,10 +51,10 @@ def decode(exchange: RequestContext, workload: Workload, payload: Payload) -> Re
 def task_for(exchange: RequestContext, workload: Workload) -> Task:
     assert exchange.spool is not None
     if exchange.encoding == "json":
-        return DecodeJson(exchange.spool.path, workload.signature, workload.streams)
-    image = workload.terms.config.image
+        return DecodeJson(exchange.spool.path, workload.model.signature, workload.model.streams)
+    image = workload.reservation.config.image
     table = image.model_dump_json(exclude_unset=True, by_alias=True) if image else None
-    return DecodeImage(exchange.spool.path, workload.signature, table)
+    return DecodeImage(exchange.spool.path, workload.model.signature, table)
 
 
 def request_from(exchange: RequestContext, answer: Answer) -> Request:

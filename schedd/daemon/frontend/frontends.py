@@ -9,7 +9,6 @@ import msgspec
 
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.dry_run import DryRun
 from schedd.daemon.frontend.broker.embedded import embedded_broker
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.mqtt.frontend import MqttFrontend
@@ -18,7 +17,7 @@ from schedd.daemon.telemetry.metrics import Metrics
 from schedd.protocol import segments
 from schedd.protocol.messages import Failure
 from schedd.protocol.status import Status
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 from schedd.transport.addresses import UNIX
 
@@ -29,12 +28,12 @@ class Frontends:
     def __init__(
         self,
         config: Config,
-        dispatcher: Dispatcher,
+        driver: Driver,
         metrics: Metrics,
         on_change: Callable[[], None],
     ) -> None:
-        self._config, self._dispatcher = config, dispatcher
-        self._intake = RequestHandler(dispatcher, metrics)
+        self._config = config
+        self._intake = RequestHandler(driver, metrics)
         self._socket = UnixFrontend(config, self._intake)
         self._mqtt = MqttFrontend(config, self._intake, metrics, on_change)
 
@@ -51,8 +50,6 @@ class Frontends:
         self._socket.start()  # first, as it tells whether this node is being served already
         stack.push_async_callback(self._socket.close)
         stack.callback(asyncio.create_task(_keep_sweeping()).cancel)
-        if self._config.device.gpu_index is not None:
-            self._dispatcher.rehearse = stack.enter_context(contextlib.closing(DryRun()))
         if self._config.broker.embedded:
             address, node = self._config.broker.address, self._config.node
             await stack.enter_async_context(embedded_broker(address, node, self._socket.group_id))

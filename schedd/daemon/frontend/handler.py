@@ -28,8 +28,8 @@ from schedd.protocol import topics
 from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, boot_id
 from schedd.protocol.pools import why_not_pooled
 from schedd.protocol.topics import JobId
-from schedd.scheduler.dispatcher import Dispatcher
-from schedd.scheduler.holds import Holds
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.system.watchdog import Watchdog
@@ -45,9 +45,9 @@ _SPENT = Failure("refused", Reason.TOO_LATE, "its deadline_ms is zero or less")
 
 
 class RequestHandler:
-    def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._dispatcher = dispatcher
-        self.hush = dispatcher.hush
+    def __init__(self, driver: Driver, metrics: Metrics) -> None:
+        self._driver = driver
+        self.is_quiet = driver.is_quiet
         self._metrics = metrics
         self._tallies: dict[str | None, InflightQuota] = defaultdict(InflightQuota)
         self._offloads = {
@@ -67,7 +67,8 @@ class RequestHandler:
         for name, model in models.items():
             declared = config.workloads[name]
             large = (
-                total_values(model.inputs) + total_values(model.outputs) > INLINE_JSON_VALUES / 8
+                total_values(model.model.signature.inputs) + total_values(model.model.outputs)
+                > INLINE_JSON_VALUES / 8
             )
             if declared.image or (large and declared.deadline_ms):
                 awake: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
@@ -103,13 +104,13 @@ class RequestHandler:
             self._call_off(job_id, caller, release=encoding == "release")
             return None
         workload = self._workloads.get(job_id.workload)
-        critical = workload is not None and workload.terms.traits.critical
+        critical = workload is not None and workload.critical
         if workload and critical:
-            self._dispatcher.sight(workload)
+            self._driver.post(events.HeaderSeen(workload))
         tally = self._tallies[workload.name if workload else None]
         if job_id in caller.jobs or not tally.recent.open(job_id, now):
             if workload and critical:
-                self._dispatcher.lose_sight(workload)
+                self._driver.post(events.HeaderDropped(workload))
             self._metrics.ignored("duplicate")
             return None
         exchange = caller.jobs[job_id] = RequestContext(
@@ -122,7 +123,7 @@ class RequestHandler:
             tally,
             self._metrics,
             self._offloads[critical],
-            has_deadline=bool(workload and workload.terms.traits.deadline_ns),
+            has_deadline=bool(workload and workload.reservation.traits.deadline_ns),
             sighted=critical,
         )
         if encoding.startswith("image?"):
@@ -162,7 +163,7 @@ class RequestHandler:
         if not exchange.submitted:
             self._give_up(exchange, _CANCELLED)
         elif not exchange.answered:
-            self._dispatcher.cancel(workload, exchange.id)
+            self._driver.post(events.Cancelled(workload, exchange.id))
 
     def await_payload(self, exchange: RequestContext) -> None:
         """A sender that stops half-way must not keep the room that it was given."""
@@ -173,7 +174,9 @@ class RequestHandler:
 
     def abandon(self, caller: ReplyChannel) -> None:
         """It has gone, so nothing is kept or done for it."""
-        caller.gone = True
+        for workload in self._workloads.values():
+            if workload.states:
+                self._driver.post(events.Disconnected(workload, caller))
         for exchange in reversed(list(caller.jobs.values())):  # or each would start the next
             self.cancel(exchange)
         for _, job_id in list(caller.holds.values()):
@@ -191,21 +194,23 @@ class RequestHandler:
             if exchange and (exchange.encoding == "hold" or not release):
                 self.cancel(exchange)
         holder, held = caller.holds.get(job_id.workload, (None, None))
-        if holder and held in named and isinstance(holder.executor, Holds):
+        if holder and held in named and held:
             del caller.holds[job_id.workload]
-            holder.executor.release(held)
+            self._driver.post(events.Cancelled(holder, held))
 
     def _make_room(self, exchange: RequestContext, size: int, critical: bool) -> Failure | None:
         """Checks all that can be checked before the payload is read."""
         workload, encoding, tally = exchange.workload, exchange.encoding, exchange.tally
         if workload is None:
             return self._not_served(exchange.id.workload)
-        config, signature = workload.terms.config, workload.signature
+        config, signature = workload.reservation.config, workload.model.signature
         if encoding not in (encodings := _ENCODINGS[config.kind]):
             detail = f"expected the topic to end in {' or '.join(encodings)}; got {encoding!r}"
             return Failure("refused", Reason.BAD_INPUT, detail)
         if exchange.caller.pooled and (
-            why := why_not_pooled(encoding, stateful=bool(config.state), streams=workload.streams)
+            why := why_not_pooled(
+                encoding, stateful=bool(config.state), streams=workload.model.streams
+            )
         ):
             return Failure("refused", Reason.BAD_INPUT, why)
         if size > limits.SMALL_BYTES and (refusal := limits.oversized(size, encoding, signature)):
@@ -246,7 +251,7 @@ class RequestHandler:
     def _lose_sight(self, exchange: RequestContext) -> None:
         if exchange.sighted and exchange.workload:
             exchange.sighted = False
-            self._dispatcher.lose_sight(exchange.workload)
+            self._driver.post(events.HeaderDropped(exchange.workload))
 
     def _decode(
         self, exchange: RequestContext, decode: Callable[..., Request], *arguments: object
@@ -270,10 +275,10 @@ class RequestHandler:
         exchange.tally.converting += 1
         assert exchange.workload is not None
         ticket, _ = _ticket(exchange, exchange.workload, exchange.options or Options())
-        if ticket.has_deadline and not exchange.workload.terms.config.runs_late:
+        if ticket.has_deadline and not exchange.workload.reservation.config.runs_late:
             exchange.has_deadline = True
             expire = functools.partial(self._give_up, exchange, _EXPIRED)
-            exchange.set_alarm(self._dispatcher.clock.alarm(ticket.deadline_ns, expire))
+            exchange.set_alarm(self._driver.clock.call_at(ticket.deadline_ns, expire))
 
     def _converted(self, exchange: RequestContext, answer: Answer) -> None:
         if isinstance(answer, Broken):
@@ -297,18 +302,27 @@ class RequestHandler:
         workload = exchange.workload
         assert workload is not None
         current = self._workloads.get(workload.name, workload)
-        if current is not workload and current.signature == workload.signature:  # reloaded
+        if (
+            current is not workload and current.model.signature == workload.model.signature
+        ):  # reloaded
             workload = exchange.workload = current
         ticket, transit_ms = _ticket(exchange, workload, request.options)
         exchange.has_deadline = ticket.has_deadline
         exchange.shared_outputs = request.shared_outputs
         exchange.submitted, exchange.sighted = True, False
-        is_connected = exchange.caller.is_connected
-        job = Job(exchange.id, ticket, request, exchange.respond, transit_ms, is_connected)
-        if workload.streams:
-            stop = functools.partial(self._dispatcher.cancel, workload, exchange.id)
-            job.on_part = functools.partial(exchange.send_part, stop=stop)
-        self._dispatcher.submit(workload, job)
+        connection = None if exchange.caller.uid is None else exchange.caller  # the socket's
+        job = Job(
+            exchange.id,
+            ticket,
+            request,
+            exchange.respond,
+            transit_ms=transit_ms,
+            connection=connection,
+        )
+        if workload.model.streams:
+            stop = functools.partial(self._driver.post, events.Cancelled(workload, exchange.id))
+            job.send_part = functools.partial(exchange.send_part, stop=stop)
+        self._driver.post(events.Arrived(workload, job))
 
 
 def _if_spent(exchange: RequestContext, options: Options) -> Failure | None:
@@ -327,6 +341,6 @@ def _ticket(
     if options.sent_ns is not None and options.boot_id == boot_id():
         start_ns = min(options.sent_ns, arrived_ns)
         transit_ms = (arrived_ns - start_ns) // 1000 / 1e3
-    most_ms = workload.terms.config.deadline_ms or math.inf
+    most_ms = workload.reservation.config.deadline_ms or math.inf
     deadline_ns = start_ns + 1e6 * min(most_ms, options.deadline_ms or math.inf)
     return Ticket(arrived_ns, arrived_ns, deadline_ns), transit_ms

@@ -27,7 +27,7 @@ class RequestReader:
 
     def must_wait(self) -> bool:
         """A connection that carries only background jobs stands back for critical ones."""
-        return self._background and self._intake.hush.holds()
+        return self._background and self._intake.is_quiet()
 
     def head(self, exchange: RequestContext | None) -> Spool | bool:
         self._reading, now = exchange, time.monotonic_ns()

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from typing import Any
@@ -16,24 +17,16 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from schedd.errors import ScheddError
-from schedd.scheduler.journal import Entry, Journal
+from schedd.protocol.journal import Entry, JournalPage
+from schedd.protocol.status import PID_HEADER
 from schedd.transport.addresses import Address
 
-PID_HEADER = "Schedd-Pid"  # tells a tool whether this is the daemon whose status it has
 _LOOP_ANSWERS_WITHIN_S = 2
 _SINCE = re.compile(r"(?:since_ns=([0-9]{1,20}))?")
 _ENTRIES_A_PAGE = 200  # the encoder keeps the GIL, and so the loop, for a whole page
 
 
-class JournalPage(msgspec.Struct):
-    """One line of /journal."""
-
-    now_ns: int
-    lost_before_ns: int  # older entries have been pushed out; 0 if none has
-    entries: list[Entry]
-
-
-def journal_pages(journal: Journal, since_ns: int) -> Iterator[bytes]:
+def journal_pages(journal: deque[Entry], since_ns: int) -> Iterator[bytes]:
     now_ns = time.monotonic_ns()
     entries = list(journal)  # one step under the GIL, so the loop cannot append in its middle
     full = len(entries) == journal.maxlen
@@ -56,7 +49,7 @@ def serve_http(
     address: Address,
     registry: CollectorRegistry,
     why_unready: Callable[[], str | None],
-    journal: Journal,
+    journal: deque[Entry],
 ) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     metrics = make_wsgi_app(registry, disable_compression=True)

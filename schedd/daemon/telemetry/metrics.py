@@ -93,12 +93,16 @@ class Metrics:
             queue, run, latency = (stage.labels(name) for stage in self._stages)
             self._series[name] = _Series(ok, self._misses.labels(name), queue, run, latency)
         for name, workload in deployment.workloads.items():
-            if workload.streams:
+            if workload.model.streams:
                 self._first_parts.labels(name)
-            if workload.terms.config.runs_late:
+            if workload.reservation.config.runs_late:
                 self._late.labels(name)
-            if workload.terms.config.critical:
-                workload.on_pause_latency = self._pauses.labels(name).observe
+            if workload.reservation.config.critical:
+                self._pauses.labels(name)
+
+    def preempted(self, workload: str, lost_s: float) -> None:
+        if workload in self._series:  # a reload may have removed it meanwhile
+            self._pauses.labels(workload).observe(lost_s)
 
     def ignored(self, reason: str) -> None:
         self._ignored.labels(reason).inc()

@@ -6,8 +6,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from schedd.admission.units import METRIC_UNITS
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.telemetry.status import why_no_jobs
-from schedd.scheduler.holds import Holds
 from schedd.scheduler.workload import Workload
 
 _Reading = Callable[[Deployment, Workload], float | None]
@@ -19,17 +17,17 @@ def _seconds(ms: float | None) -> float | None:
 
 # A name that ends in _total is a counter's. A reading of None leaves the series out.
 _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
-    "workload_ready": ("1 while it can take jobs.", lambda _, w: not why_no_jobs(w)),
+    "workload_ready": ("1 while it can take jobs.", lambda _, w: not w.unready_because),
     "workload_taken_out": ("1 while it rests for failing.", lambda d, w: d.is_taken_out(w)),
     "jobs_waiting": ("Jobs in its queue.", lambda _, w: len(w.waiting)),
-    "deadline_seconds": ("Its deadline.", lambda _, w: _seconds(w.terms.config.deadline_ms)),
+    "deadline_seconds": ("Its deadline.", lambda _, w: _seconds(w.reservation.config.deadline_ms)),
     "predicted_latency_seconds": (
         "Its worst latency, by the run times of now.",
         lambda d, w: _seconds(d.predicted_ms.get(w.name)),
     ),
     "promise_made": (
         "0 if it is critical, but its policy promises no latency.",
-        lambda d, w: w.name in d.predicted_ms if w.terms.config.critical else None,
+        lambda d, w: w.name in d.predicted_ms if w.reservation.config.critical else None,
     ),
     "promise_kept": (
         "1 while its worst latency is within its deadline.",
@@ -38,28 +36,40 @@ _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
     "slowdown_ratio": ("Its recent run time over its run time alone.", Deployment.slowdown),
     "bandwidth_limit_bytes_per_second": (
         "The least of its cap and what is left of its pool.",
-        lambda _, w: min((each.gbps * 1e9 for each in w.terms.allowances), default=None),
+        lambda _, w: min((each.gbps * 1e9 for each in w.buckets), default=None),
     ),
-    "memory_traffic_bytes_total": ("Estimated off-chip bytes.", lambda _, w: w.bytes_moved),
-    "paused_seconds_total": ("Time that its jobs were paused.", lambda _, w: w.paused_ns / 1e9),
-    "throttled_seconds_total": ("Time held for bandwidth.", lambda _, w: w.throttled_ns / 1e9),
-    "worker_restarts_total": ("Times that its worker was replaced.", lambda _, w: w.restarts),
-    "tokens_total": ("Parts that it streamed.", lambda _, w: w.parts if w.streams else None),
+    "memory_traffic_bytes_total": (
+        "Estimated off-chip bytes.",
+        lambda _, w: w.counters.bytes_moved,
+    ),
+    "paused_seconds_total": (
+        "Time that its jobs were paused.",
+        lambda _, w: w.counters.paused_ns / 1e9,
+    ),
+    "throttled_seconds_total": (
+        "Time held for bandwidth.",
+        lambda _, w: w.counters.throttled_ns / 1e9,
+    ),
+    "worker_restarts_total": ("Times that its worker was replaced.", lambda d, w: d.restarts(w)),
+    "tokens_total": (
+        "Parts that it streamed.",
+        lambda _, w: w.counters.parts if w.model.streams else None,
+    ),
     "states": (
         "Clients' states held.",
-        lambda _, w: len(w.states) if w.terms.config.state else None,
+        lambda _, w: len(w.states) if w.reservation.config.state else None,
     ),
     "jobs_foreseen_total": (
         "Jobs whose way was cleared before they came.",
-        lambda _, w: w.foreseen if w.terms.config.critical else None,
+        lambda _, w: w.counters.predicted if w.reservation.config.critical else None,
     ),
     "no_shows_total": (
         "Times that its way was cleared and no job came.",
-        lambda _, w: w.no_shows if w.terms.config.critical else None,
+        lambda _, w: w.counters.mispredicted if w.reservation.config.critical else None,
     ),
     "hold_overruns_total": (
         "Holds cut off at their declared time.",
-        lambda _, w: w.executor.overruns if isinstance(w.executor, Holds) else None,
+        lambda _, w: w.counters.overruns if w.reservation.config.run_ms else None,
     ),
 }
 

@@ -38,18 +38,11 @@ def build_status(state: State, deployment: Deployment | None, reload: Reload | N
     )
 
 
-def why_no_jobs(workload: Workload) -> str | None:
-    """None while it takes jobs."""
-    if workload.closed:
-        return workload.closed.detail
-    return None if workload.executor else workload.problem or "it has no worker"
-
-
 def why_no_promise(name: str, deployment: Deployment) -> str | None:
     """Of an admitted workload. None if it has a promise, or is not critical."""
     if name in deployment.predicted_ms or not deployment.config.workloads[name].critical:
         return None
-    policy = deployment.config.policy_name(deployment.workloads[name].partition.name)
+    policy = deployment.config.policy_name(deployment.workloads[name].partition)
     return f'no latency is promised under policy "{policy}"'
 
 
@@ -79,25 +72,25 @@ def _weaker_terms(was: WorkloadConfig, now: WorkloadConfig) -> Iterator[str]:
 
 
 def summarize(workload: Workload, predicted_ms: float | None) -> str:
-    parts = [f"partition {workload.partition.name}"]
+    parts = [f"partition {workload.partition}"]
     if how := _execution(workload):
         parts[0] += f" ({how.sms} SMs)" if how.sms else ""
         parts += [
-            f"{workload.typical_ns / 1e6:.2f} ms a job on {how.device}",
+            f"{workload.runs.typical_ns / 1e6:.2f} ms a job on {how.device}",
             "graph replay" if how.launch == "graph" else "eager",
             _PAUSING[how.pausing] + (f" within {how.blocking_ms:g} ms" if how.blocking_ms else ""),
         ]
         parts[-1] += f" ({how.note})" if how.note else ""
     if predicted_ms:
         parts.append(
-            f"worst latency {predicted_ms:.3g} of {workload.terms.config.deadline_ms:g} ms"
+            f"worst latency {predicted_ms:.3g} of {workload.reservation.config.deadline_ms:g} ms"
         )
     return f"{workload.name}: {', '.join(parts)}"
 
 
 def _execution(workload: Workload) -> Execution | None:
-    how = workload.execution
-    if how is None or workload.terms.gated:
+    how = workload.model.execution
+    if how is None or workload.reservation.preemptible:
         return how
     note = how.note if how.launch == "eager" and how.sms else None  # others are about pausing
     return replace(how, pausing="none", pause_points=None, blocking_ms=None, note=note)
@@ -132,18 +125,18 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
     unkept = deployment.broken.get(name) or why_no_promise(name, deployment)
     return replace(
         status,
-        ready=not why_no_jobs(workload),
-        partition=workload.partition.name,
-        run_ms=round(workload.typical_ns / 1e6, 3),
+        ready=not workload.unready_because,
+        partition=workload.partition,
+        run_ms=round(workload.runs.typical_ns / 1e6, 3),
         predicted_ms=round(predicted_ms, 3) if predicted_ms and predicted_ms < math.inf else None,
         promise_kept=name not in deployment.broken if predicted_ms else None,
-        inputs=workload.signature.inputs,
-        sizes=workload.signature.sizes,
+        inputs=workload.model.signature.inputs,
+        sizes=workload.model.signature.sizes,
         stateful=bool(config.state),
-        streams=workload.streams,
-        outputs=dict(workload.outputs),
+        streams=workload.model.streams,
+        outputs=dict(workload.model.outputs),
         execution=_execution(workload),
-        worker_pid=workload.worker_pid,
-        problem=why_no_jobs(workload) or unkept,
+        worker_pid=workload.model.worker_pid if workload.executor else None,
+        problem=workload.unready_because or unkept,
         taken_out=deployment.is_taken_out(workload),
     )

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 
-from schedd.protocol.messages import Failure, Reason
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 from schedd.system import watchdog
 
@@ -23,12 +24,12 @@ async def drain_jobs(workloads: Collection[Workload], most_s: float = DRAIN_S) -
 
 
 @contextlib.contextmanager
-def closed(workloads: Collection[Workload], why: str) -> Iterator[None]:
+def closed(driver: Driver, workloads: Collection[Workload], why: str) -> Iterator[None]:
     """In the block, open jobs go on and new ones are refused."""
     for workload in workloads:
-        workload.closed = Failure("refused", Reason.DRAINING, why)
+        driver.post(events.Draining(workload, why))
     try:
         yield
     finally:
         for workload in workloads:
-            workload.closed = None
+            driver.post(events.Draining(workload, None))

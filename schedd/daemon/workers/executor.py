@@ -4,11 +4,12 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from schedd.protocol.messages import BorrowedOutputs, Failure, Reason
-from schedd.scheduler.dispatcher import Dispatcher
-from schedd.scheduler.executor import Executor
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.executor import Executor, Launch
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
@@ -24,7 +25,7 @@ class WorkerExecutor(Executor):
     def __init__(
         self,
         workload: Workload,
-        dispatcher: Dispatcher,
+        driver: Driver,
         on_lost: Callable[[str | None], None],
         send_signal: Callable[[signal.Signals], None],
     ) -> None:
@@ -34,14 +35,14 @@ class WorkerExecutor(Executor):
         self.slot_descriptor = new_slot_file()
         self._signals = ControlWords(self.slot_descriptor)
         self._workload = workload
-        self._dispatcher = dispatcher
+        self._driver = driver
         self._on_lost = on_lost
         self._send_signal = send_signal
         self._slot: Slot | None = None
         self._by_signal = False
         self._hints = 0  # sent since the worker last answered
         self._borrowers = 0  # of the outputs, which the next job would overwrite
-        self._batch: list[Job] = []
+        self._launch: Launch | None = None
         self._singly: list[Arrays | Failure] | None = None  # results so far, of a batch that failed
         self._awaited: asyncio.Future[Answer] | None = None
         self._loop = asyncio.get_running_loop()
@@ -52,20 +53,17 @@ class WorkerExecutor(Executor):
         self._send(command)
         return await self._awaited
 
-    def attach(self, ready: Ready) -> None:
+    def attach(self, ready: Ready, largest_batch: int) -> None:
         self._slot = Slot(self.slot_descriptor, ready.layout, lazily=True)
-        rows = range(self._workload.batches[-1])
+        rows = range(largest_batch)
         self._rows = [self._slot.outputs(ready.outputs, row) for row in rows]
         self._overlaps = ready.overlaps
-        self.can_pause = ready.execution.pausing in ("gates", "host", "signal")
         self._by_signal = ready.execution.pausing == "signal"
 
-    def start(self, job: Job) -> None:
-        self._batch = [job, *job.riders]
-        if job.state and job.state.pending:  # where to read depends on whether that result is sent
-            job.state.on_settled = self._start_again
-        elif not self._borrowers:
-            self._run(self._batch, self._workload.variant_of(job))
+    def start(self, launch: Launch) -> None:
+        self._launch = launch
+        if not self._borrowers:
+            self._run(launch, launch.batch, launch.variant)
 
     def set_paused(self, paused: bool) -> None:
         if self._by_signal:
@@ -73,19 +71,19 @@ class WorkerExecutor(Executor):
         else:
             self._signals.set(ControlWords.GATE, not paused)
 
-    def cancel(self) -> None:
+    def stop_stream(self) -> None:
         self._signals.set(ControlWords.CANCEL, True)
 
-    def look_ahead(self, job: Job) -> None:
-        if self._overlaps and job.request.shared_inputs and not self._workload.brief:
+    def prefetch(self, job: Job) -> None:
+        if self._overlaps and job.request.shared_inputs and not self._workload.busy_poll:
             self._hint(Stage(job.number, job.request.variant, dict(job.request.shared_inputs)))
 
-    def stand_by(self, spin_at_ns: float | None, until_ns: float) -> None:
-        if self._workload.polls:
+    def prewake(self, spin_at_ns: float | None, until_ns: float) -> None:
+        if self._workload.model.may_busy_poll:
             self._signals.set(ControlWords.EXPECTING, True)
             self._hint(Expect(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
 
-    def stand_down(self) -> None:
+    def cancel_prewake(self) -> None:
         self._signals.set(ControlWords.EXPECTING, False)
 
     def stop_listening(self) -> None:
@@ -96,23 +94,22 @@ class WorkerExecutor(Executor):
         self.far_end.close()
         os.close(self.slot_descriptor)
 
-    def _run(self, jobs: list[Job], variant: int) -> None:
+    def _run(self, launch: Launch, jobs: Sequence[Job], variant: int) -> None:
         assert self._slot is not None
         for row, each in enumerate(jobs):
             self._slot.write(each.request.inputs, row)
-        job, workload, state = jobs[0], self._workload, jobs[0].state
-        if workload.streams:
+        job, workload = jobs[0], self._workload
+        if workload.model.streams:
             self._signals.set(ControlWords.CANCEL, False)
         command = Run(
             job.number,
             variant,
             [dict(each.request.shared_inputs) for each in jobs],
             job.pausable,
-            workload.brief,
-            workload.polls and workload.waiting.head is not None,
-            state.place if state and state.steps and not job.request.options.reset else None,
-            state.spare if state else None,
-            job.request.params if workload.streams and not job.trial else None,
+            launch.busy_poll,
+            launch.read_state,
+            launch.write_state,
+            job.request.params if workload.model.streams and not job.is_profiling else None,
         )
         self._send(command)
 
@@ -131,7 +128,7 @@ class WorkerExecutor(Executor):
             self._loop.call_soon(self._on_lost, f"could not be sent its job ({error.strerror})")
 
     def _receive(self) -> None:
-        if not self._workload.critical and self._dispatcher.hush.holds():
+        if not self._workload.critical and self._driver.is_quiet():
             return
         try:
             size = self._socket.recv_into(self._packet)
@@ -147,36 +144,37 @@ class WorkerExecutor(Executor):
             if self._awaited and not self._awaited.done():
                 self._awaited.set_result(answer)
         elif isinstance(answer, Part):
-            self._dispatcher.part(self._workload, answer.payload)
+            self._driver.post(events.PartMade(self._workload, answer.payload))
         elif isinstance(answer, Failed) and answer.fatal:
             self._on_lost(f"lost its CUDA context ({answer.detail.splitlines()[0]})")
         else:
             assert isinstance(answer, Done | Failed)
-            self._finish(answer)
+            assert self._launch is not None
+            self._finish(self._launch, answer)
 
-    def _finish(self, answer: Done | Failed) -> None:
+    def _finish(self, launch: Launch, answer: Done | Failed) -> None:
         if self._singly is not None:
             result = self._result(answer)
             kept = (
                 result if isinstance(result, Failure) else {n: a.copy() for n, a in result.items()}
             )
             self._singly.append(kept)
-        elif len(self._batch) == 1:
+        elif len(launch.batch) == 1:
             self._end(self._result(answer))
             return
         elif isinstance(answer, Done):
-            self._end(*self._rows[: len(self._batch)])
+            self._end(*self._rows[: len(launch.batch)])
             return
         else:  # one job's fault must not be the others'
             self._singly = []
-        if len(self._singly) < len(self._batch):
-            self._run([self._batch[len(self._singly)]], 0)
+        if len(self._singly) < len(launch.batch):
+            self._run(launch, [launch.batch[len(self._singly)]], 0)
         else:
             self._end(*self._singly)
 
     def _end(self, *results: Arrays | Failure) -> None:
-        self._batch, self._singly = [], None
-        self._dispatcher.finish(self._workload, *map(self._lend_if_large, results))
+        self._launch = self._singly = None
+        self._driver.post(events.Finished(self._workload, [*map(self._lend_if_large, results)]))
 
     def _lend_if_large(self, result: Arrays | Failure) -> Arrays | Failure:
         if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < _LENT_BYTES:
@@ -191,11 +189,8 @@ class WorkerExecutor(Executor):
 
     def _give_back(self) -> None:
         self._borrowers -= 1
-        self._start_again()
-
-    def _start_again(self) -> None:
-        if self._batch and self._workload.executor is self:
-            self.start(self._batch[0])
+        if self._launch and self._workload.executor is self:
+            self.start(self._launch)
 
     def _result(self, answer: Done | Failed) -> Arrays | Failure:
         assert self._slot is not None

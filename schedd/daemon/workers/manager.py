@@ -6,30 +6,28 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from schedd.config.schema import SupervisionConfig
 from schedd.daemon.workers.draining import DRAIN_S, drain_jobs
 from schedd.daemon.workers.specs import WorkerSpec
-from schedd.daemon.workers.supervisor import Post, WorkerSupervisor, WorkloadError
-from schedd.devices.partitions.layout import Partition
+from schedd.daemon.workers.supervisor import WorkerSupervisor, WorkloadError
 from schedd.errors import ScheddError
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 
 
 class WorkerManager:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        _unused: object = None,
-        on_change: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._post = Post(dispatcher, on_change)
+    def __init__(self, driver: Driver, on_change: Callable[[], None] = lambda: None) -> None:
+        self._driver, self._on_change = driver, on_change
         self._crews: list[WorkerSupervisor] = []
 
     def is_taken_out(self, workload: Workload) -> bool:
         return any(workload in crew.taken_out for crew in self._crews)
 
+    def restarts(self, workload: Workload) -> int:
+        return sum(
+            c.restarts[workload.name] for c in self._crews if workload in c.workloads.values()
+        )
+
     async def ensure(
         self,
         assignments: Sequence[WorkerSpec],
-        partitions: Mapping[str, Partition],
         rules: SupervisionConfig,
         serving: Collection[Workload] = (),
         optional: Collection[str] = (),
@@ -47,14 +45,14 @@ class WorkerManager:
         await self.keep_only([*serving, *_workloads_of(kept).values()])
         known = [crew.assignment for crew in kept]
         new = [
-            WorkerSupervisor(self._post, a, partitions, rules)
+            WorkerSupervisor(self._driver, self._on_change, a, rules)
             for a in assignments
             if a not in known
         ]
         self._crews += new
         failures = []
 
-        async def attempt(crew: WorkerSupervisor, step: Callable[[], Awaitable[None]]) -> bool:
+        async def attempt(crew: WorkerSupervisor, step: Callable[[], Awaitable[object]]) -> bool:
             try:
                 await step()
             except WorkloadError as error:

@@ -13,9 +13,11 @@ from schedd.daemon.workers.executor import WorkerExecutor
 from schedd.daemon.workers.specs import WorkerSpec
 from schedd.errors import ScheddError
 from schedd.protocol.messages import Failure, Reason
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.executor import Executor
 from schedd.scheduler.job import Job
-from schedd.scheduler.workload import Workload
+from schedd.scheduler.workload import ModelInfo, Workload
 from schedd.system import processes
 from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Warm, WorkerSetup
 from schedd.worker.runner import GatesUnusable
@@ -26,17 +28,16 @@ _WATCH_S = 0.25
 _CORES_TO_SPARE = 4  # with fewer, polling would take the one that a client or the broker needs
 
 
-class WorkerProcess:
+class WorkerProcess(Executor):
     def __init__(
-        self, assignment: WorkerSpec, workloads: Mapping[str, Workload], dispatcher: Dispatcher
+        self, assignment: WorkerSpec, workloads: Mapping[str, Workload], driver: Driver
     ) -> None:
         self._assignment = assignment
-        self._dispatcher = dispatcher
+        self._driver = driver
         self._process: processes.Child | None = None
         self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._channels: Mapping[Workload, WorkerExecutor] = {
-            w: WorkerExecutor(w, dispatcher, self._lose, self._send_signal)
-            for w in workloads.values()
+            w: WorkerExecutor(w, driver, self._lose, self._send_signal) for w in workloads.values()
         }
         self.suspects: set[Workload] = set()  # those at work when it was lost
 
@@ -56,26 +57,13 @@ class WorkerProcess:
         for workload in self._channels:
             await self._ask(workload, self._assignment.loads[workload.name])
 
-    async def warm(self) -> dict[str, Ready]:
-        """No workload serves until all are warm: a capture would disturb its neighbour's jobs."""
-        assert self._process is not None
-        answers = {workload: await self._ask(workload, Warm()) for workload in self._channels}
-        polls = not self._assignment.cores and len(os.sched_getaffinity(0)) >= _CORES_TO_SPARE
-        readied = {}
-        for workload, ready in answers.items():
-            assert isinstance(ready, Ready)
-            readied[workload.name] = ready
-            workload.signature, workload.outputs = ready.signature, ready.outputs
-            workload.inner_state = ready.inner_state
-            workload.slowest, workload.byte_shares = ready.slowest, ready.byte_shares
-            workload.streams, workload.polls = ready.profile.streams, polls
-            workload.blocking_ms = ready.usual_blocking_ms or ready.execution.blocking_ms
-            workload.batches = self._assignment.loads[workload.name].batches
-            self._channels[workload].attach(ready)
-            workload.execution, workload.worker_pid = ready.execution, self._process.pid
-            workload.profile = workload.profile or ready.profile
-            workload.executor, workload.problem = self._channels[workload], None
-        return readied
+    async def warm(self) -> dict[Workload, ModelInfo]:
+        return {w: self._describe(w, await self._ask(w, Warm())) for w in self._channels}
+
+    def attach(self, models: Mapping[Workload, ModelInfo]) -> None:
+        """All at once, when all are warm: a capture would disturb its neighbour's jobs."""
+        for workload, model in models.items():
+            self._driver.post(events.Attached(workload, model, self._channels[workload]))
 
     async def watch(self) -> None:
         """Returns once the process is of no more use, with its jobs answered."""
@@ -99,14 +87,35 @@ class WorkerProcess:
         self._channels = {}
         return f"its worker {cause}"
 
+    def _describe(self, workload: Workload, ready: Answer) -> ModelInfo:
+        assert isinstance(ready, Ready) and self._process is not None
+        batches, cores = self._assignment.loads[workload.name].batches, os.sched_getaffinity(0)
+        self._channels[workload].attach(ready, batches[-1])
+        return ModelInfo(
+            ready.signature,
+            ready.outputs,
+            streams=ready.profile.streams,
+            inner_state=ready.inner_state,
+            batches=batches,
+            byte_shares=ready.byte_shares,
+            slowest=ready.slowest,
+            can_pause=ready.execution.pausing in ("gates", "host", "signal"),
+            blocking_ms=ready.usual_blocking_ms or ready.execution.blocking_ms,
+            may_busy_poll=not self._assignment.cores and len(cores) >= _CORES_TO_SPARE,
+            execution=ready.execution,
+            profile=ready.profile,
+            worker_pid=self._process.pid,
+        )
+
     async def _ask(self, workload: Workload, command: Load | Warm) -> Answer:
         asking = asyncio.ensure_future(self._channels[workload].ask(command))
         either: list[asyncio.Future[Any]] = [asking, self._lost]
         self.suspects = {workload}
+        self._driver.post(events.Loading(self, workload.partition))
         try:
-            with self._dispatcher.loading(workload.partition.name, self._pause_loading):
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self._driver.post(events.Loading(self, None))
             asking.cancel()
         answer = Failed(await self.stop()) if self._lost.done() else asking.result()
         if isinstance(answer, GatesBroken):
@@ -135,7 +144,8 @@ class WorkerProcess:
         await asyncio.wait([self._lost], timeout=_WATCH_S)  # its last answers come first
         self._lose(None)
 
-    def _pause_loading(self, paused: bool) -> None:
+    def set_paused(self, paused: bool) -> None:
+        """While it loads."""
         if self._assignment.cores:
             self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
         else:
@@ -151,8 +161,7 @@ class WorkerProcess:
         failure = Failure("failed", Reason.WORKER_LOST, f"its worker {cause or 'ended'}")
         for workload, channel in self._channels.items():
             channel.stop_listening()
-            workload.worker_pid = None
-            self._dispatcher.suspend(workload, failure)
+            self._driver.post(events.Detached(workload, failure))
 
     def _send_signal(self, number: signal.Signals) -> None:
         if self._process:
@@ -161,5 +170,5 @@ class WorkerProcess:
 
 def _hang_limit_s(workload: Workload) -> float:
     """A hung critical job keeps others' gates shut, so it is given up on sooner."""
-    floor_s = 5 if workload.terms.config.critical else 60
-    return workload.terms.config.hang_s or max(floor_s, 20 * workload.typical_ns / 1e9)
+    floor_s = 5 if workload.reservation.config.critical else 60
+    return workload.reservation.config.hang_s or max(floor_s, 20 * workload.runs.typical_ns / 1e9)

@@ -5,8 +5,8 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
@@ -15,12 +15,12 @@ from schedd.daemon.workers.draining import closed, drain_jobs
 from schedd.daemon.workers.process import WorkerProcess
 from schedd.daemon.workers.restart_policy import RestartPolicy
 from schedd.daemon.workers.specs import WorkerSpec
-from schedd.devices.partitions.layout import Partition
 from schedd.errors import ScheddError
-from schedd.scheduler.dispatcher import Dispatcher
-from schedd.scheduler.workload import Workload
+from schedd.protocol.messages import Failure, Reason
+from schedd.scheduler import events
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.workload import ModelInfo, Workload
 from schedd.system import processes, watchdog
-from schedd.tensors import Specs
 from schedd.transport.spool import Spool
 from schedd.worker.manifest import CHANGED, first_changed
 from schedd.worker.runner import GatesUnusable
@@ -38,28 +38,21 @@ class WorkloadError(ScheddError):
         self.name, self.reason = name, message.removeprefix(f"workloads.{name}").lstrip(".: ")
 
 
-class Post(NamedTuple):
-    """What every crew of a fleet works with."""
-
-    dispatcher: Dispatcher
-    on_change: Callable[[], None]
-
-
 class WorkerSupervisor:
     def __init__(
         self,
-        post: Post,
+        driver: Driver,
+        on_change: Callable[[], None],
         assignment: WorkerSpec,
-        partitions: Mapping[str, Partition],
         rules: SupervisionConfig,
     ) -> None:
         self.assignment = assignment
         self.workloads = {
-            name: Workload(name, partitions[load.partition])
-            for name, load in assignment.loads.items()
+            name: Workload(name, load.partition) for name, load in assignment.loads.items()
         }
         self.parked = False
-        self._post = post
+        self.restarts = Counter[str]()
+        self._driver, self._on_change = driver, on_change
         self._manifests = {name: Spool() for name in self.workloads}
         self._strikes = RestartPolicy(self.workloads, rules)
         self._without_gates: str | None = None
@@ -81,7 +74,7 @@ class WorkerSupervisor:
         if reason := self._without_gates:
             loads = {n: msgspec.structs.replace(x, without_gates=reason) for n, x in loads.items()}
         assignment = self.assignment._replace(loads=loads)
-        self._worker = WorkerProcess(assignment, aboard, self._post.dispatcher)
+        self._worker = WorkerProcess(assignment, aboard, self._driver)
         try:
             async with self._starting("load"):
                 await self._worker.load()
@@ -91,10 +84,15 @@ class WorkerSupervisor:
             await self._worker.stop()
             await self.load()
 
-    async def warm(self) -> None:
+    async def warm(self) -> list[str]:
+        """Serves them, unless it returns the names of some that are not as they were admitted."""
         assert self._worker is not None
         async with self._starting("warm up"):
-            await self._worker.warm()
+            models = await self._worker.warm()
+        changed = [w.name for w, m in models.items() if w.model.execution and _differ(w.model, m)]
+        if not changed:
+            self._worker.attach(models)
+        return changed
 
     async def changed_files(self, names: Iterable[str]) -> dict[str, str]:
         """For each of these models that has one, a file that is no longer as it was admitted."""
@@ -103,7 +101,7 @@ class WorkerSupervisor:
 
     def keep(self, rules: SupervisionConfig) -> None:
         """From now on a lost worker is replaced. Call it again when the workloads' terms change."""
-        critical = {name for name, w in self.workloads.items() if w.terms.config.critical}
+        critical = {name for name, w in self.workloads.items() if w.reservation.config.critical}
         self._strikes.rules, self._strikes.critical = rules, critical
         if pid := self._pid:
             processes.set_expendable(pid, expendable=not critical)
@@ -133,7 +131,7 @@ class WorkerSupervisor:
 
     @property
     def _pid(self) -> int | None:
-        return next((w.worker_pid for w in self.workloads.values() if w.worker_pid), None)
+        return next((w.model.worker_pid for w in self.workloads.values() if w.executor), None)
 
     @contextlib.asynccontextmanager
     async def _starting(self, step: str) -> AsyncIterator[None]:
@@ -170,23 +168,18 @@ class WorkerSupervisor:
 
     async def _start_again(self) -> None:
         """Only as what was admitted: clients and budgets rely on that."""
-        admitted = {name: (w.signature, w.outputs) for name, w in self._aboard.items()}
+        admitted = list(self._aboard)
         changed = await self.changed_files(admitted)
         if not changed:
             await self.load()
-            await self.warm()
-            for name, (signature, outputs) in admitted.items():  # its code may lie elsewhere
-                workload = self.workloads[name]
-                if (workload.signature, _kinds(workload.outputs)) != (signature, _kinds(outputs)):
-                    workload.signature, workload.outputs = signature, outputs
-                    changed[name] = "its code"
+            changed = dict.fromkeys(await self.warm(), "its code")  # which may lie elsewhere
         if changed:
             await self._stop_worker()
             self._take_out_changed(changed)
         else:
             log.info("%s: serving again", ", ".join(admitted))
             self.keep(self._strikes.rules)
-        self._post.on_change()
+        self._on_change()
 
     async def _see_out(self, worker: WorkerProcess) -> None:
         """Returns when the worker has gone."""
@@ -212,13 +205,12 @@ class WorkerSupervisor:
 
     async def _recover(self, problem: str | None) -> None:
         worker, aboard = self._worker, self._aboard
-        asyncio.get_running_loop().call_soon(self._post.on_change)  # stopping may take seconds
+        asyncio.get_running_loop().call_soon(self._on_change)  # stopping may take seconds
         ending = await self._stop_worker()
         problem = problem or ending
         suspects = {workload.name for workload in worker.suspects} if worker else set()
         culprit = self._strikes.fail(suspects, time.monotonic())
-        for workload in aboard.values():
-            workload.restarts += 1
+        self.restarts.update(aboard.keys())
         if culprit:
             self._announce_out(culprit, f"it keeps failing, last because {problem}")
         if others := ", ".join(self._aboard):
@@ -231,7 +223,7 @@ class WorkerSupervisor:
         rested = self._strikes.rested(time.monotonic())
         if changed := await self.changed_files(rested):
             self._take_out_changed(changed)
-            self._post.on_change()
+            self._on_change()
         back = [name for name in rested if name not in changed]
         for name in back:
             log.info("%s: giving it another try", name)
@@ -244,8 +236,8 @@ class WorkerSupervisor:
             self._announce_out(name, f"{what} {CHANGED}")
 
     async def _wind_down(self, why: str, stop: Callable[[], Awaitable[object]]) -> None:
-        with closed([w for w in self.workloads.values() if w.executor], why):
-            self._post.on_change()
+        with closed(self._driver, [w for w in self.workloads.values() if w.executor], why):
+            self._on_change()
             await drain_jobs(self.workloads.values())
             await stop()
         self._tell(why)
@@ -258,15 +250,19 @@ class WorkerSupervisor:
     def _announce_out(self, name: str, why: str) -> None:
         rest_s = self._strikes.rest_s(name)
         until = "until a reload" if math.isinf(rest_s) else f"for {rest_s:g} s, or until a reload"
-        self.workloads[name].problem = problem = f"taken out {until}: {why}"
+        self._detach(self.workloads[name], problem := f"taken out {until}: {why}")
         log.error("%s: %s", name, problem)
 
     def _tell(self, problem: str) -> None:
         for workload in self._aboard.values():
-            workload.problem = problem
-        self._post.on_change()
+            self._detach(workload, problem)
+        self._on_change()
+
+    def _detach(self, workload: Workload, why: str) -> None:
+        self._driver.post(events.Detached(workload, Failure("failed", Reason.WORKER_LOST, why)))
 
 
-def _kinds(outputs: Specs) -> dict[str, str]:
-    """Shapes are left out, since an output's may depend on the values."""
-    return {name: spec.dtype for name, spec in outputs.items()}
+def _differ(one: ModelInfo, other: ModelInfo) -> bool:
+    """Outputs' shapes are left out, since they may depend on the values."""
+    was, now = ({name: spec.dtype for name, spec in m.outputs.items()} for m in (one, other))
+    return (one.signature, one.inner_state, was) != (other.signature, other.inner_state, now)

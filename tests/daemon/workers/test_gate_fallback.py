@@ -9,7 +9,7 @@ from schedd.daemon.workers.manager import WorkerManager
 from schedd.daemon.workers.specs import assign
 from schedd.devices.partitions.layout import WHOLE, lay_out
 from schedd.scheduler.clock import LoopClock
-from schedd.scheduler.dispatcher import Dispatcher
+from schedd.scheduler.driver import Driver
 from schedd.worker import __main__ as worker
 from schedd.worker.cpu import CpuRunner
 from schedd.worker.runner import GatesUnusable
@@ -28,9 +28,9 @@ async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):
         {"device": {"id": "cpu"}, "workloads": {"a": {"model": "aggressor:compute"}}}
     )
     partitions = lay_out(config, {}, sorted(os.sched_getaffinity(0)))
-    fleet = WorkerManager(Dispatcher(LoopClock()))
+    fleet = WorkerManager(Driver(LoopClock()))
     assignments = assign(config, partitions, {"a": (config.workloads["a"], WHOLE)})
-    wanted = assignments, partitions, config.supervision
+    wanted = assignments, config.supervision
     try:
         workloads, _ = await asyncio.wait_for(fleet.ensure(*wanted), 60)
         assert workloads["a"].executor is not None

@@ -93,7 +93,7 @@ class MqttFrontend:
     def follow(self, deployment: Deployment) -> None:
         workloads = deployment.workloads
         wanted = {name for name, workload in workloads.items() if _goes_directly(workload)}
-        self._in_order = {name for name in wanted if workloads[name].terms.config.state}
+        self._in_order = {name for name in wanted if workloads[name].reservation.config.state}
         self._want(wanted)
 
     def publish_status(self, status: Status) -> None:
@@ -131,7 +131,7 @@ class MqttFrontend:
     def _relay_changed(self) -> None:
         if self._relay.problem:  # their parts are being lost, and so would their clients' wills be
             for exchange in list(self._relayed[0].jobs.values()):
-                if exchange.workload and exchange.workload.streams:
+                if exchange.workload and exchange.workload.model.streams:
                     self._intake.cancel(exchange)
         self._on_change()
 
@@ -223,10 +223,10 @@ def _by_qos(
 
 def _goes_directly(workload: Workload) -> bool:
     """Steps of a state must all take one way, so those that may be large take the relay's."""
-    config = workload.terms.config
-    values = total_values(workload.inputs)
+    config = workload.reservation.config
+    values = total_values(workload.model.signature.inputs)
     may_be_large = config.image or values * _JSON_BYTES_PER_VALUE > DIRECT_BYTES
-    return config.critical and not (config.state and may_be_large) and not workload.streams
+    return config.critical and not (config.state and may_be_large) and not workload.model.streams
 
 
 def _identifier(node: str, credentials: Credentials) -> str:

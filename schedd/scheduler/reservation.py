@@ -1,34 +1,36 @@
-"""What admission granted a workload, in the form in which the dispatcher enforces it."""
+"""What admission granted a workload, in the form in which the scheduler enforces it."""
 
 from dataclasses import dataclass
 
 from schedd.admission.decision import Admission
 from schedd.config import WorkloadConfig
+from schedd.devices.partitions.layout import is_fenced
 from schedd.policies.base import Traits
-from schedd.scheduler.allowance import Allowance
+from schedd.scheduler.bandwidth import Limit
 
 
-@dataclass(frozen=True)
-class Terms:
+@dataclass(frozen=True, slots=True)
+class Reservation:
     config: WorkloadConfig
     traits: Traits
-    gated: bool = True
-    slack_ns: float = 0  # how long a job may wait for its turn, and still be on time
+    confined: bool = True  # to its partition, which an outside program may not be
+    preemptible: bool = True
+    slack_ns: float = 0  # how long a job may wait for its release time, and still be on time
     solo_ns: float = 0
     job_bytes: float = 0
-    allowances: tuple[Allowance, ...] = ()
+    limits: tuple[Limit, ...] = ()
 
 
-def trial_terms(name: str) -> Terms:
-    """While it is profiled, a workload goes after critical work and before the rest."""
+def for_profiling(name: str) -> Reservation:
+    """It goes after critical work and before the rest."""
     config = WorkloadConfig.model_construct(priority=2**62, weight=1e9)
-    return Terms(config, config.traits(f"{name} (trial)"))
+    return Reservation(config, config.traits(f"{name} (trial)"))
 
 
-def terms_of(admission: Admission) -> dict[str, Terms]:
+def reservations_of(admission: Admission) -> dict[str, Reservation]:
     config, ledger, demands = admission.config, admission.ledger, admission.admitted
     pools = {
-        capacity.pool: Allowance(spare)
+        capacity.pool: Limit(spare)
         for name, capacity in admission.supply.capacities.items()
         if (spare := ledger.spare_gbps(name)) is not None
     }
@@ -38,14 +40,14 @@ def terms_of(admission: Admission) -> dict[str, Terms]:
         )
         for name, demand in demands.items()
     }
-    terms = {}
+    reservations = {}
     for name, demand in demands.items():
         workload, policy = demand.config, config.policy_of(demand.partition)
-        allowances = []
+        limits = []
         if workload.kind == "model" and not workload.critical:
-            allowances += [Allowance(workload.bandwidth_gbps)] if workload.bandwidth_gbps else []
-            allowances += [pools[demand.capacity.pool]] if demand.capacity.pool in pools else []
-        interrupted = any(
+            limits += [Limit(workload.bandwidth_gbps)] if workload.bandwidth_gbps else []
+            limits += [pools[demand.capacity.pool]] if demand.capacity.pool in pools else []
+        outranked = any(
             policy.interrupts(traits[rival.name], traits[name])
             for rival in ledger.rivals(demand.partition)
             if rival.name != name
@@ -54,16 +56,16 @@ def terms_of(admission: Admission) -> dict[str, Terms]:
         response = ledger.response(demand)
         # A job that looks early because the one before it was held up has used no overhead.
         needs_ms = response.total_ms - ledger.overhead_ms if response else solo_ms
-        slack_ms = (workload.deadline_ms or 0) - needs_ms
         # A pool alone is worth gates only if this workload could drain it.
-        drains = any(demand.job_bytes / (solo_ms * 1e6) > each.gbps for each in allowances)
-        terms[name] = Terms(
+        drains = any(demand.job_bytes / (solo_ms * 1e6) > each.gbps for each in limits)
+        reservations[name] = Reservation(
             workload,
             traits[name],
-            gated=interrupted or drains,
-            slack_ns=max(0, slack_ms) * 1e6,
+            confined=is_fenced(workload, demand.capacity.partition),
+            preemptible=outranked or drains,
+            slack_ns=max(0, (workload.deadline_ms or 0) - needs_ms) * 1e6,
             solo_ns=solo_ms * 1e6,
             job_bytes=demand.job_bytes,
-            allowances=tuple(allowances),
+            limits=tuple(limits),
         )
-    return terms
+    return reservations

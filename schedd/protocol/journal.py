@@ -1,7 +1,8 @@
-"""The latest things that the dispatcher did, kept to explain a late job after the fact."""
+"""The journal: the latest things that the scheduler did, which explain a late job afterwards."""
 
-from collections import deque
 from typing import Literal, TypeAlias
+
+import msgspec
 
 from schedd.protocol.topics import JobId
 
@@ -9,12 +10,14 @@ Step: TypeAlias = Literal[
     "arrive", "start", "pause", "resume", "part", "end",  # "end": it has left the device
     "due",  # entered ahead, with the time of the job's deadline
     "ok", "late", "refused", "expired", "failed",
-    "clear", "reopen",  # background work is held for a job that has yet to come
+    "clear", "reopen",  # background work is preempted for a job that has yet to come
 ]  # fmt: skip
 Entry: TypeAlias = tuple[int, Step, str, JobId | None]  # when, what, which workload and job
-Journal: TypeAlias = deque[Entry]
-_ENTRIES = 30_000
 
 
-def new_journal() -> Journal:
-    return deque(maxlen=_ENTRIES)
+class JournalPage(msgspec.Struct):
+    """One line of /journal."""
+
+    now_ns: int
+    lost_before_ns: int  # older entries have been pushed out; 0 if none has
+    entries: list[Entry]

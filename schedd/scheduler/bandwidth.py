@@ -1,0 +1,66 @@
+"""Bandwidth limits, as token buckets of bytes. GB/s are bytes a nanosecond."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# In time at the limit's rate. Timers are up to 1 ms late, and what overflows the bucket is lost.
+DEPTH_NS = 8e6
+RESUME_NS = 3e6
+_LEAST_GBPS = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """Workloads that have the same one share its bucket."""
+
+    gbps: float
+
+
+class TokenBucket:
+    def __init__(self, gbps: float) -> None:
+        self.gbps = max(gbps, _LEAST_GBPS)
+        self.empty = False  # from when it runs dry until there is enough to be worth resuming for
+        self.empty_ns = 0
+        self._level = DEPTH_NS * self.gbps
+        self._as_of_ns: int | None = None
+
+    def spend(self, nbytes: float, now_ns: int) -> None:
+        """An overdraft is paid back, so lateness never raises the mean rate."""
+        elapsed_ns = 0 if self._as_of_ns is None else now_ns - self._as_of_ns
+        self._level = min(self._level + elapsed_ns * self.gbps - nbytes, DEPTH_NS * self.gbps)
+        self._as_of_ns = now_ns
+        self.empty_ns += elapsed_ns * self.empty
+        self.empty = self._level < (RESUME_NS * self.gbps if self.empty else 0)
+
+    def changes_in_ns(self, draining_gbps: float) -> float:
+        if self.empty:
+            return (RESUME_NS * self.gbps - self._level) / self.gbps + 1
+        excess = draining_gbps - self.gbps
+        return self._level / excess + 1 if excess > 0 else math.inf
+
+
+class Regulator:
+    """Follows the empty buckets, whose workloads may all be idle, until they have refilled."""
+
+    def __init__(self) -> None:
+        self._empty: set[TokenBucket] = set()
+
+    def follow(self, buckets: Iterable[TokenBucket]) -> None:
+        for bucket in buckets:
+            if bucket.empty:
+                self._empty.add(bucket)
+
+    def refill(self, now_ns: int) -> None:
+        for bucket in list(self._empty):
+            bucket.spend(0, now_ns)
+            if not bucket.empty:
+                self._empty.remove(bucket)
+
+    def changes_in_ns(self, drains: Iterable[tuple[TokenBucket, float]]) -> float:
+        totals = dict.fromkeys(self._empty, 0.0)
+        for bucket, gbps in drains:
+            totals[bucket] = totals.get(bucket, 0) + gbps
+        if not totals:
+            return math.inf
+        return min([bucket.changes_in_ns(gbps) for bucket, gbps in totals.items()])

@@ -1,0 +1,427 @@
+"""The scheduler: a state machine that takes an event and returns the actions that follow from it.
+
+It reads no clock, does no I/O and calls nothing but the policies. It alone changes jobs and
+workloads, and a job starts only when its partition's policy has picked it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from schedd.protocol.hold_encoding import Grant
+from schedd.protocol.journal import Entry
+from schedd.protocol.messages import Failure, Reason, Success
+from schedd.scheduler import events as e
+from schedd.scheduler.admit import enqueue
+from schedd.scheduler.bandwidth import Regulator, TokenBucket
+from schedd.scheduler.executor import Executor, Launch
+from schedd.scheduler.job import DeviceMove, Job, Outcome
+from schedd.scheduler.predictor import Predicted, Predictor, Source
+from schedd.scheduler.run_queue import PartitionPolicy, RunQueue
+from schedd.scheduler.workload import RunTimes, Workload
+from schedd.tensors import Arrays
+
+_CANCELLED = Failure("refused", Reason.CANCELLED, "its client cancelled it")
+_SUPERSEDED = Failure("refused", Reason.SUPERSEDED, "its source sent a newer job")
+_JOURNAL_ENTRIES = 30_000
+_REPLAN = e.Post(e.Replan())
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.journal: deque[Entry] = deque(maxlen=_JOURNAL_ENTRIES)
+        self._queue = RunQueue()
+        self._predictor = Predictor()
+        self._regulator = Regulator()
+        self._loaders: dict[Executor, tuple[str, bool]] = {}  # each one's partition, and if paused
+        self._prewoken: list[Executor] = []
+        self._polling = e.BusyPoll(0, 0, 0)
+        self._wake_ns = math.inf
+        self._now, self._actions = 0, list[e.Action]()
+        self._handlers: dict[type[e.Event], Callable[[Any], None]] = {
+            e.Configured: self._on_configured,
+            e.Loading: self._on_loading,
+            e.Attached: self._on_attached,
+            e.Draining: self._on_draining,
+            e.Detached: self._on_detached,
+            e.HeaderSeen: self._on_header_seen,
+            e.HeaderDropped: lambda event: self._drop_header(event.workload),
+            e.Arrived: self._on_arrived,
+            e.Queued: self._on_queued,
+            e.PartMade: self._on_part_made,
+            e.Finished: lambda event: self._finish(event.workload, event.results),
+            e.StepSettled: self._on_step_settled,
+            e.Cancelled: self._on_cancelled,
+            e.Expired: self._on_expired,
+            e.Overran: self._on_overran,
+            e.Disconnected: lambda event: event.workload.states.disconnect(event.connection),
+            e.Replan: self._on_replan,
+            Predicted: self._on_predicted,
+        }
+
+    def step(self, event: e.Event, now_ns: int) -> list[e.Action]:
+        self._now, self._actions = now_ns, []
+        self._handlers[type(event)](event)
+        return self._actions
+
+    # Workloads come and go.
+
+    def _on_configured(self, event: e.Configured) -> None:
+        # A partition that has gone keeps its policy, for the jobs that are still draining from it.
+        for name, capacity in event.supply.capacities.items():
+            self._queue.policies[name] = PartitionPolicy(
+                event.config.policy_of(name), capacity.threads
+            )
+        limits = {limit for each in event.reservations.values() for limit in each.limits}
+        buckets = {limit: TokenBucket(limit.gbps) for limit in limits}
+        for workload, reservation in event.reservations.items():
+            if reservation.config != workload.reservation.config:
+                workload.waiting.reset_pace()
+            workload.reservation, workload.critical = reservation, reservation.config.critical
+            workload.buckets = tuple(buckets[limit] for limit in reservation.limits)
+            if hold_ms := reservation.config.run_ms:
+                workload.runs = RunTimes(round(hold_ms * 1e6))
+        for workload, old in event.replaced.items():
+            workload.states.inherit(old.states)
+        for workload in list(self._queue):
+            self._queue.remove(workload)
+            self._queue.requeue(workload)
+        self._replan()
+
+    def _on_loading(self, event: e.Loading) -> None:
+        if event.partition is not None:
+            self._loaders[event.loader] = event.partition, False
+            self._replan()
+        elif self._loaders.pop(event.loader)[1]:
+            self._actions.append(e.SetPaused(event.loader, False))
+
+    def _on_attached(self, event: e.Attached) -> None:
+        event.workload.model, event.workload.executor = event.model, event.executor
+
+    def _on_draining(self, event: e.Draining) -> None:
+        event.workload.draining_because = event.reason
+
+    def _on_detached(self, event: e.Detached) -> None:
+        workload, failure = event.workload, event.failure
+        workload.account(self._now)
+        if workload.executor:
+            self._actions += e.SetPaused(workload.executor, False), e.CancelTimer(workload)
+        workload.executor, workload.detached_because = None, failure.detail
+        workload.states.lose_all(failure.detail)
+        for job in list(workload.jobs()):
+            self._answer(workload, job, failure)
+            if job.started_ns is None:
+                workload.waiting.remove(job, workload.reservation)
+            else:
+                self._move(workload, job, "end")
+        workload.running = None
+        self._queue.remove(workload)
+        self._actions += self._predictor.forget(workload)
+        self._replan()
+
+    # A job's life.
+
+    def _on_arrived(self, event: e.Arrived) -> None:
+        workload, job = event.workload, event.job
+        self.journal.append((job.ticket.arrived_ns, "arrive", workload.name, job.id))
+        workload.account(self._now)
+        entered = enqueue(workload, job, self._queue, self._now)
+        if isinstance(entered, Failure):
+            self._answer(workload, job, entered)
+            self._drop_header(workload)
+            return
+        job.move("queue", self._now)
+        if entered:
+            self._answer(workload, entered, _SUPERSEDED)
+        self._queue.requeue(workload)
+        is_next = workload.waiting.head is job
+        if is_next and workload.running and workload.executor:
+            self._actions.append(e.Prefetch(workload.executor, job))
+        if workload.critical:
+            self._dispatch()
+            self._actions.append(e.Post(e.Queued(workload, job)))
+            return
+        if is_next and not workload.running:  # else no head job has changed
+            self._replan()
+        self._watch_deadline(workload, job)
+
+    def _on_queued(self, event: e.Queued) -> None:
+        workload, job = event.workload, event.job
+        if self._outranks_background(workload) and not job.is_profiling:
+            self._actions += self._predictor.on_job(workload, job.id.client, job.ticket.arrived_ns)
+        self._replan()
+        self._watch_deadline(workload, job)
+
+    def _watch_deadline(self, workload: Workload, job: Job) -> None:
+        if job.ticket.has_deadline:
+            self.journal.append((int(job.ticket.deadline_ns), "due", workload.name, job.id))
+            if job.is_open and not workload.reservation.config.runs_late:
+                self._actions.append(_expiry(workload, job))
+
+    def _start(self, workload: Workload, *, preempting: bool) -> None:
+        executor, now, model = workload.executor, self._now, workload.model
+        assert executor is not None
+        self._cancel_prewakes(but=executor)
+        workload.account(now)
+        batch = workload.next_batch(now)
+        for each in batch:
+            workload.waiting.remove(each, workload.reservation)
+            self._move(workload, each, "start")
+        job = workload.running = batch[0]
+        job.batch, job.pausable = batch, workload.pausable
+        share = model.byte_shares[workload.variant_of(batch)]
+        job.bytes_remaining = workload.reservation.job_bytes * share
+        job.parts = 0 if model.streams and not job.is_profiling else None
+        behind = preempting or workload.partition in self._queue.background
+        job.preempted_another = behind and workload.critical
+        self._queue.requeue(workload)
+        if hold_ms := workload.reservation.config.run_ms:  # admission charged it that and no more
+            self._answer(workload, job, Grant(hold_ms, job.timing(now)))
+            cut_off = e.SetTimer(workload, now + hold_ms * 1e6, e.Overran(workload), "exact")
+            self._actions.append(cut_off)
+        elif not (job.state and job.state.pending):  # else it waits to see which state to read
+            self._launch(workload, job)
+
+    def _launch(self, workload: Workload, job: Job) -> None:
+        executor, state = workload.executor, job.state
+        assert executor is not None
+        read = state.place if state and state.steps and not job.request.options.reset else None
+        write, variant = state.spare if state else None, workload.variant_of(job.batch)
+        launch = Launch(job.batch, variant, workload.busy_poll, read, write)
+        self._actions.append(e.Start(executor, launch))
+        if workload.waiting.head:
+            self._actions.append(e.Prefetch(executor, workload.waiting.head))
+
+    def _set_paused(self, workload: Workload, paused: bool) -> None:
+        assert workload.running is not None and workload.executor is not None
+        self._actions.append(e.SetPaused(workload.executor, paused))
+        workload.account(self._now)
+        for job in workload.running.batch:
+            self._move(workload, job, "pause" if paused else "resume")
+        self._queue.requeue(workload)
+
+    def _on_part_made(self, event: e.PartMade) -> None:
+        workload, job, now = event.workload, event.workload.running, self._now
+        assert job is not None
+        workload.account(now)
+        workload.pay(job, math.inf, now)
+        run_ns = job.run_ns(now)
+        workload.runs.add(run_ns - job.progress_ns, was_paused=job.paused_ns(now) > 0)
+        workload.counters.parts += 1
+        job.bytes_remaining = workload.reservation.job_bytes
+        job.progress_ns, job.parts = run_ns, (job.parts or 0) + 1
+        if job.parts == 1:
+            job.first_part_ms = round((now - job.ticket.arrived_ns) / 1e6, 3)
+        self.journal.append((now, "part", workload.name, job.id))
+        if job.is_open:
+            self._actions.append(e.SendPart(job, event.payload))
+        self._actions.append(_REPLAN)
+
+    def _finish(self, workload: Workload, results: Sequence[Arrays | Failure] = ()) -> None:
+        """A hold has no results."""
+        job, now = workload.running, self._now
+        assert job is not None and workload.executor is not None
+        workload.account(now)
+        workload.running, was_paused = None, job.paused
+        for each, result in zip(job.batch, results, strict=False):
+            if each.is_open:
+                self._answer(workload, each, self._outcome(workload, each, result))
+        for each in job.batch:
+            self._move(workload, each, "end")
+        job.batch = ()  # or only a collection would free it
+        if was_paused:  # it was past its last gate
+            self._actions.append(e.SetPaused(workload.executor, False))
+        if job.parts is None:  # a stream has paid for each of its parts
+            workload.pay(job, math.inf, now)
+            if results and not isinstance(results[0], Failure):
+                workload.runs.add(run_ns := job.run_ns(now), was_paused=job.paused_ns(now) > 0)
+                if job.preempted_another:
+                    lost_s = max(0, run_ns - workload.reservation.solo_ns) / 1e9
+                    self._actions.append(e.RecordPreemption(workload, lost_s))
+        self._regulator.follow(workload.buckets)
+        self._queue.requeue(workload)
+        self._actions.append(_REPLAN)
+
+    def _outcome(self, workload: Workload, job: Job, result: Arrays | Failure) -> Outcome:
+        if isinstance(result, Failure):
+            return result
+        late = self._now > job.ticket.deadline_ns
+        if late and not workload.reservation.config.runs_late:
+            return job.expired(self._now)
+        if job.state and (loss := job.state.prepare(reset=job.request.options.reset)):
+            return loss
+        return Success(result, job.timing(self._now, late=late))
+
+    def _on_step_settled(self, event: e.StepSettled) -> None:
+        state, running = event.job.state, event.workload.running
+        assert state is not None
+        state.settle(event.sent)
+        if running and running.state is state:
+            self._launch(event.workload, running)
+
+    def _on_cancelled(self, event: e.Cancelled) -> None:
+        workload, running = event.workload, event.workload.running
+        if job := workload.waiting.get(event.job):
+            self._withdraw(workload, job, _CANCELLED)
+        elif running and running.id == event.job:
+            if workload.reservation.config.kind == "external":
+                self._actions.append(e.CancelTimer(workload))
+                self._finish(workload)
+            elif workload.model.streams or running.state:
+                self._withdraw(workload, running, _CANCELLED)
+
+    def _on_expired(self, event: e.Expired) -> None:
+        self._withdraw(event.workload, event.job, event.job.expired(self._now))
+
+    def _on_overran(self, event: e.Overran) -> None:
+        event.workload.counters.overruns += 1
+        self._finish(event.workload)
+
+    def _withdraw(self, workload: Workload, job: Job, failure: Failure) -> None:
+        if job.phase == "waiting":
+            workload.waiting.remove(job, workload.reservation)
+            self._queue.requeue(workload)
+            self._actions.append(_REPLAN)
+        elif job is workload.running and workload.model.streams and workload.executor:
+            self._actions.append(e.StopStream(workload.executor))
+        self._answer(workload, job, failure)
+
+    def _answer(self, workload: Workload, job: Job, outcome: Outcome) -> None:
+        """Does nothing for a job that has had its answer."""
+        if not job.is_open:
+            return
+        job.move("answer", self._now)
+        self._actions.append(e.Reply(workload, job, outcome))
+        if job.ticket.has_deadline:
+            self._actions.append(e.CancelTimer(job))
+        if isinstance(outcome, Failure):
+            self.journal.append((self._now, outcome.status, workload.name, job.id))
+        else:
+            late = outcome.timing.late
+            self.journal.append((self._now, "late" if late else "ok", workload.name, job.id))
+
+    def _move(self, workload: Workload, job: Job, move: DeviceMove) -> None:
+        job.move(move, self._now)
+        self.journal.append((self._now, move, workload.name, job.id))
+
+    # Preemption ahead of a critical job.
+
+    def _outranks_background(self, workload: Workload) -> bool:
+        return workload.critical and self._queue.policies[workload.partition].policy.keeps_ranks
+
+    def _on_header_seen(self, event: e.HeaderSeen) -> None:
+        workload = event.workload
+        preempts = workload.executor and self._outranks_background(workload)
+        if preempts and (source := self._predictor.on_header(workload, self._now)):
+            self._preempt_for(source)
+
+    def _drop_header(self, workload: Workload) -> None:
+        if actions := self._predictor.drop_header(workload):
+            self._actions += actions
+            self._reopen(workload)
+
+    def _on_predicted(self, event: Predicted) -> None:
+        source = event.source
+        if event.stage == "approach":
+            preempt = Predicted(source, "preempt")
+            self._actions.append(e.SetTimer(source, source.preempt_ns, preempt, "poll"))
+            self._prewake(source, None)
+        elif event.stage == "preempt":
+            self._preempt_for(source)
+        else:
+            self._actions += self._predictor.on_miss(source, self._now)
+            self._reopen(source.workload)
+
+    def _preempt_for(self, source: Source) -> None:
+        self.journal.append((self._now, "clear", source.workload.name, None))
+        timer = self._predictor.expect(source)
+        self._replan()
+        self._prewake(source, source.spin_ns)
+        self._actions += timer
+
+    def _reopen(self, workload: Workload) -> None:
+        self.journal.append((self._now, "reopen", workload.name, None))
+        self._cancel_prewakes()
+        self._replan()
+
+    def _prewake(self, source: Source, spin_ns: float | None) -> None:
+        if (executor := source.workload.executor) and not source.workload.running:
+            # A spinning context would take the device from one that has real work.
+            in_use = any(w.running and not w.running.paused for w in self._queue.active)
+            self._actions.append(e.Prewake(executor, None if in_use else spin_ns, source.until_ns))
+            self._prewoken.append(executor)
+
+    def _cancel_prewakes(self, but: Executor | None = None) -> None:
+        while self._prewoken:
+            if (executor := self._prewoken.pop()) is not but:
+                self._actions.append(e.CancelPrewake(executor))
+
+    # Carrying out the policies' plans.
+
+    def _on_replan(self, event: e.Replan) -> None:
+        if event.by_timer:
+            self._wake_ns = math.inf
+        self._replan()
+
+    def _replan(self) -> None:
+        chosen, wake_ns = self._dispatch()
+        drains = [(b, w.draining_gbps) for w in self._queue.active for b in w.buckets]
+        wake_ns = min(wake_ns, self._now + self._regulator.changes_in_ns(drains))
+        if wake_ns < self._wake_ns:  # a timer that is too early does no harm, and costs less
+            self._wake_ns = wake_ns
+            self._actions.append(e.SetTimer(self, wake_ns, e.Replan(by_timer=True)))
+        if (polling := self._predictor.polling(chosen)) != self._polling:
+            self._polling = polling
+            self._actions.append(polling)
+
+    def _dispatch(self) -> tuple[list[Workload], float]:
+        queue, now = self._queue, self._now
+        for workload in queue.active:
+            workload.account(now)
+            self._regulator.follow(workload.buckets)
+        self._regulator.refill(now)
+
+        expected = self._predictor.expected.values()
+        reserved = queue.partitions_of(expected) if expected else ()
+        chosen, wake_ns = queue.pick(reserved, now)
+        while self._drop_hopeless(chosen):
+            chosen, wake_ns = queue.pick(reserved, now)
+
+        preempting = False
+        for workload in [w for w in queue.active if w not in chosen]:  # before any start
+            if (job := workload.running) and job.pausable and not job.paused:
+                self._set_paused(workload, preempting := True)
+        if self._loaders:
+            self._pause_loaders(
+                {*reserved, *queue.partitions_of([w for w in chosen if w.critical])}
+            )
+        for workload in chosen:
+            if not workload.running:
+                self._start(workload, preempting=preempting)
+            elif workload.running.paused:
+                self._set_paused(workload, False)
+            if not workload.critical:
+                self._predictor.note_background(workload, now)
+        return chosen, wake_ns
+
+    def _drop_hopeless(self, chosen: list[Workload]) -> bool:
+        for workload in chosen:
+            head = workload.waiting.head
+            if head and not workload.running and not workload.can_finish(head, self._now):
+                workload.waiting.remove(head, workload.reservation)
+                head.move("drop", self._now)
+                self._actions.append(_expiry(workload, head))
+                self._queue.requeue(workload)
+                return True
+        return False
+
+    def _pause_loaders(self, partitions: set[str]) -> None:
+        for loader, (partition, paused) in self._loaders.items():
+            if paused != (partition in partitions):
+                self._loaders[loader] = partition, not paused
+                self._actions.append(e.SetPaused(loader, not paused))
+
+
+def _expiry(workload: Workload, job: Job) -> e.SetTimer:
+    return e.SetTimer(job, int(job.ticket.deadline_ns) + 1, e.Expired(workload, job))

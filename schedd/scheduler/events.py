@@ -1,0 +1,198 @@
+"""What the scheduler is told, and what it asks for in return."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from schedd.admission.supply import Supply
+from schedd.config import Config
+from schedd.protocol.messages import Failure
+from schedd.protocol.topics import JobId
+from schedd.scheduler.clock import Mode
+from schedd.scheduler.executor import Executor, Launch
+from schedd.scheduler.job import Job, Outcome
+from schedd.scheduler.reservation import Reservation
+from schedd.scheduler.workload import ModelInfo, Workload
+from schedd.tensors import Arrays
+
+
+class Event(Struct):
+    pass
+
+
+class Configured(Event):
+    config: Config
+    supply: Supply
+    reservations: Mapping[Workload, Reservation] = {}
+    replaced: Mapping[Workload, Workload] = {}  # for a new one, the one whose place it takes
+
+
+class Loading(Event):
+    """A worker that is loading takes no turn, but it is preempted for critical work."""
+
+    loader: Executor
+    partition: str | None  # None once it has finished
+
+
+class Attached(Event):
+    workload: Workload
+    model: ModelInfo
+    executor: Executor
+
+
+class Draining(Event):
+    """Its open jobs go on, and new ones are refused, until this comes with no reason."""
+
+    workload: Workload
+    reason: str | None
+
+
+class Detached(Event):
+    """All its jobs get this answer, and new ones are refused until it is attached again."""
+
+    workload: Workload
+    failure: Failure
+
+
+class HeaderSeen(Event):
+    """A critical job is being read. This lasts until it arrives or is dropped, or for a few ms."""
+
+    workload: Workload
+
+
+class HeaderDropped(Event):
+    workload: Workload
+
+
+class Arrived(Event):
+    workload: Workload
+    job: Job
+
+
+class Cancelled(Event):
+    """Ends a waiting job, a stream, a step of a state, or a hold. Any other job is left to end."""
+
+    workload: Workload
+    job: JobId
+
+
+class PartMade(Event):
+    workload: Workload
+    payload: bytes
+
+
+class Finished(Event):
+    workload: Workload
+    results: Sequence[Arrays | Failure]  # for each job of its running batch
+
+
+class StepSettled(Event):
+    """A step's result has been sent, which commits it, or could not be."""
+
+    workload: Workload
+    job: Job
+    sent: bool
+
+
+class Disconnected(Event):
+    workload: Workload
+    connection: object
+
+
+# The scheduler sends the following to itself, through `SetTimer` or `Post`.
+
+
+class Replan(Event):
+    by_timer: bool = False
+
+
+class Queued(Event):
+    """What can wait until a critical job has been started."""
+
+    workload: Workload
+    job: Job
+
+
+class Expired(Event):
+    workload: Workload
+    job: Job
+
+
+class Overran(Event):
+    workload: Workload
+
+
+class Action(Struct):
+    pass
+
+
+class Start(Action):
+    executor: Executor
+    launch: Launch
+
+
+class SetPaused(Action):
+    executor: Executor
+    paused: bool
+
+
+class StopStream(Action):
+    executor: Executor
+
+
+class Prefetch(Action):
+    executor: Executor
+    job: Job
+
+
+class Prewake(Action):
+    executor: Executor
+    spin_at_ns: float | None
+    until_ns: float
+
+
+class CancelPrewake(Action):
+    executor: Executor
+
+
+class Reply(Action):
+    workload: Workload
+    job: Job
+    outcome: Outcome
+
+
+class SendPart(Action):
+    job: Job
+    payload: bytes
+
+
+class RecordPreemption(Action):
+    workload: Workload
+    lost_s: float  # by a critical job, to the work that it preempted
+
+
+class SetTimer(Action):
+    """Replaces any timer with this key."""
+
+    key: object
+    at_ns: float
+    event: Event
+    mode: Mode = "coarse"
+
+
+class CancelTimer(Action):
+    key: object
+
+
+class BusyPoll(Action):
+    """The loop does not sleep until then, and leaves background messages unread while quiet."""
+
+    until_ns: float
+    quiet_from_ns: float
+    quiet_until_ns: float
+
+
+class Post(Action):
+    """The event comes next, once the actions before this one have been performed."""
+
+    event: Event
