@@ -67,7 +67,7 @@ class Reconciler:
             rehearsed = await rehearsal.run()
             if rehearsed.admission.blocked:
                 raise ScheddError(rehearsed.admission.blocked)
-            await self._doors.get_ready_for(config, rehearsed.models)
+            await self._doors.prepare_for(config, rehearsed.models)
         except Exception:
             if old := self.deployment:
                 self._driver.post(events.Configured(old.config, old.admission.supply))
@@ -76,8 +76,8 @@ class Reconciler:
 
         deployment = self._adopt(rehearsed)
         self._fleet.supervise(config.supervision)
-        self._metrics.follow(deployment)
-        self._doors.follow(deployment)
+        self._metrics.apply_deployment(deployment)
+        self._doors.apply_deployment(deployment)
         self.deployment = deployment
 
     def _adopt(self, result: AdmissionResult) -> Deployment:

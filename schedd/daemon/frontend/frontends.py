@@ -56,13 +56,13 @@ class Frontends:
         stack.push_async_callback(self._mqtt.close)
         self._mqtt.start()
 
-    async def get_ready_for(self, config: Config, models: Mapping[str, Workload]) -> None:
+    async def prepare_for(self, config: Config, models: Mapping[str, Workload]) -> None:
         """May raise ScheddError, and changes nothing that serves."""
-        await self._intake.get_ready_for(config, models)
+        await self._intake.prepare_for(config, models)
 
-    def follow(self, deployment: Deployment) -> None:
-        self._mqtt.follow(deployment)
-        self._intake.follow(deployment.workloads, deployment.admission.refused)
+    def apply_deployment(self, deployment: Deployment) -> None:
+        self._mqtt.apply_deployment(deployment)
+        self._intake.apply_deployment(deployment.workloads, deployment.admission.refused)
 
     def refuse_all(self, failure: Failure) -> None:
         self._intake.closed = failure

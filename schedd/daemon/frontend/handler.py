@@ -62,7 +62,7 @@ class RequestHandler:
     def open_jobs(self) -> int:
         return sum(tally.recent.open_jobs for tally in self._tallies.values())
 
-    async def get_ready_for(self, config: Config, models: Mapping[str, Workload]) -> None:
+    async def prepare_for(self, config: Config, models: Mapping[str, Workload]) -> None:
         """Starts the helpers that a job with a deadline might wait for."""
         for name, model in models.items():
             declared = config.workloads[name]
@@ -75,7 +75,9 @@ class RequestHandler:
                 self._offloads[declared.critical].run(awake, Wake(), None, awake.set_result)
                 await asyncio.shield(awake)
 
-    def follow(self, workloads: Mapping[str, Workload], left_out: Mapping[str, Refusal]) -> None:
+    def apply_deployment(
+        self, workloads: Mapping[str, Workload], left_out: Mapping[str, Refusal]
+    ) -> None:
         self._workloads, self._left_out = workloads, left_out
         self.closed = None
 

@@ -81,7 +81,7 @@ class Metrics:
         self._reloads.labels("rejected" if rejected else "applied").inc()
         self._reload_rejected.set(rejected)
 
-    def follow(self, deployment: Deployment) -> None:
+    def apply_deployment(self, deployment: Deployment) -> None:
         """Each series starts at 0, or its first increase would not show, and ends with its name."""
         for name in self._series.keys() - deployment.config.workloads.keys():
             del self._series[name]

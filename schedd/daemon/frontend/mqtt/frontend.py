@@ -90,7 +90,7 @@ class MqttFrontend:
         self._direct.start()
         self._relay.start()
 
-    def follow(self, deployment: Deployment) -> None:
+    def apply_deployment(self, deployment: Deployment) -> None:
         workloads = deployment.workloads
         wanted = {name for name, workload in workloads.items() if _goes_directly(workload)}
         self._in_order = {name for name in wanted if workloads[name].reservation.config.state}
