@@ -65,6 +65,8 @@ async def assert_providers_answers(client, name, path):
         }
         names = [output.name for output in session.get_outputs()]
         expected = dict(zip(names, session.run(names, job), strict=True))
+        # For an input that is an output too, the provider's own call may return an earlier job's.
+        expected |= {key: job[key] for key in expected.keys() & job.keys()}
         assert_same(await client.infer(name, job, encoding=["tensors", "shm"][seed % 2]), expected)
 
 
