@@ -44,7 +44,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "The worst case of {{ $labels.workload }} at {{ $labels.instance }} is now beyond its deadline"
+          summary: "The worst-case response time of {{ $labels.workload }} at {{ $labels.instance }} is now beyond its deadline"
           description: "Jobs run longer than when they were admitted. Look at clocks, heat and other users of the GPU."
 
       - alert: ScheddNoPromise
@@ -96,7 +96,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "schedd at {{ $labels.instance }} rejected a new config"
-          description: "The old one still serves, but a restart would read the new one. Mend the file and reload."
+          description: "The old one still serves, but a restart would read the new one. Fix the file and reload."
 
       - alert: ScheddGpuThrottled
         expr: schedd_gpu_throttled{reason=~".*_thermal|hardware_slowdown|power_brake"} == 1

@@ -86,7 +86,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "robot:9464", workload: detect, severity: warning}
             exp_annotations:
-              summary: "The worst case of detect at robot:9464 is now beyond its deadline"
+              summary: "The worst-case response time of detect at robot:9464 is now beyond its deadline"
               description: "Jobs run longer than when they were admitted. Look at clocks, heat and other users of the GPU."
 
   - interval: 10s
@@ -193,7 +193,7 @@ tests:
           - exp_labels: {instance: "robot:9464", severity: warning}
             exp_annotations:
               summary: "schedd at robot:9464 rejected a new config"
-              description: "The old one still serves, but a restart would read the new one. Mend the file and reload."
+              description: "The old one still serves, but a restart would read the new one. Fix the file and reload."
 
   - interval: 10s
     input_series:
