@@ -7,15 +7,14 @@ from pathlib import Path
 
 import torch
 
+from schedd.worker.instance import ModelInstance
 from tests.models import Forward
 
 _last_run = [float("inf")]
 
 
 def _in_a_job():
-    return any(
-        Path(f.filename).name == "lane.py" and f.name == "_run" for f in traceback.extract_stack()
-    )
+    return any(f.f_code is ModelInstance._run.__code__ for f, _ in traceback.walk_stack(None))
 
 
 def breaking(how, when):
