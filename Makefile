@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# How many test processes run at once. Tests spend much of their time waiting.
+JOBS ?= 4
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # What the tests run or compile against, by Debian's and Ubuntu's package names.
 TOOLS := g++ libmosquitto-dev mosquitto-clients nlohmann-json3-dev openssl systemd
@@ -13,7 +15,8 @@ demo: .venv/installed
 	$(BIN)/schedd demo
 
 test: .venv/installed packages
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not (serial or gpu)' -n $(JOBS) --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -m 'serial or gpu'
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import typer
 from schedd.cli import app
 from schedd.system.terminal import printable
 
-HEAVY = {"numpy", "pydantic", "rich", "aiomqtt", "prometheus_client", "cuda", "asyncio"}
+HEAVY = {"numpy", "pydantic", "rich", "paho", "prometheus_client", "cuda", "asyncio"}
 WITHOUT_RESULTS = {"serve", "exec"}
 
 

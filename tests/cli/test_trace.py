@@ -75,7 +75,7 @@ def test_the_trace_shows_why_a_frame_was_late():
     assert {("open", 0, 30), ("waiting", 0, 25), ("part", 26, 26)} <= set(rows["big", "jobs"])
 
 
-def test_the_summary_names_what_was_in_the_way():
+def test_the_summary_names_what_blocked_a_job():
     text = summary.as_text(summary.summarize(timeline(), Path("t.json"), cut_short=False))
     assert "cam: 1 ok, 1 expired, 1 refused" in text
     assert (

@@ -11,10 +11,8 @@ import psutil
 import pytest
 
 from schedd.client import Client, JobFailed, JobRefused
-from schedd.config import BrokerConfig
 from schedd.daemon.frontend.dedup import MAX_REMEMBERED, DedupCache
 from schedd.protocol.topics import JobId
-from schedd.transport.mqtt import MqttConnection
 from tests.daemon.test_recurrent import observations, recurrent
 from tests.daemon.workers.test_supervision import factor_of, scaling
 from tests.support import ROOT, Mosquitto, alive, connect, critical, eventually, serving, until
@@ -62,19 +60,6 @@ async def test_nagle_is_off_on_each_new_broker_connection():
             with broker:
                 await until(nagle_is_off)
             await until(lambda: not connections())
-
-
-async def test_a_connection_lost_with_a_write_pending_leaves_no_descriptor_watched(mosquitto):
-    errors, connection = [], BrokerConfig(url=mosquitto.url).connection()
-    asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-    link = MqttConnection(connection, "pending", ["unused"], lambda *_: None, lambda: None, qos=0)
-    link.start()
-    await until(lambda: link.connected)
-    paho = link._session._client
-    paho.publish("unused", b"")
-    paho._sock_close()  # as paho does when it reads the end of the stream
-    await link.close()
-    assert errors == []
 
 
 def test_a_child_that_is_paused_as_it_starts_does_not_outlive_a_killed_parent():

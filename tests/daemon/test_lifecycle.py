@@ -45,6 +45,7 @@ def children_of(pid):
     return [int(child) for task in tasks for child in task.read_text().split()]
 
 
+@pytest.mark.serial
 async def test_a_lost_worker_is_replaced_and_its_neighbour_carries_on(mosquitto):
     workloads = {"moody": {**MOODY, "hang_s": 1}, "urgent": {**MOODY, **critical(5000)}}
     with serving(mosquitto, workloads) as daemon:
@@ -110,7 +111,7 @@ async def test_the_broker_may_start_late_and_restart():
 
 
 async def test_a_retained_request_is_not_run_at_start(mosquitto):
-    settings = settings_for(mosquitto, {"holder": external(10)}, node="retainer")
+    settings = settings_for(mosquitto, {"holder": external(10)}, node=f"retainer-{os.getpid()}")
     with trial_daemon(settings) as first:
         first.wait_ready()
         async with raw_client(first) as raw:

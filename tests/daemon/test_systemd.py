@@ -18,6 +18,8 @@ from schedd.system.notify import Notifier
 from schedd.trials.daemon import free_port, trial_daemon
 from tests.support import Mosquitto, eventually, external, model, settings_for
 
+NODE = f"journaled-{os.getpid()}"
+
 
 @contextlib.contextmanager
 def listening(address):
@@ -57,8 +59,8 @@ def test_start_reload_and_stop_are_told_although_the_broker_never_comes(monkeypa
         for child in children:
             assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & child.environ().keys()
 
-        beats = len(values(heard, "WATCHDOG"))
-        eventually(lambda: len(values(heard, "WATCHDOG")) > beats + 5)
+        pings = len(values(heard, "WATCHDOG"))
+        eventually(lambda: len(values(heard, "WATCHDOG")) > pings + 5)
         assert values(heard, "EXTEND_TIMEOUT_USEC") == extensions
 
         daemon.config_path.write_text("policy = 'nope\\nREADY=1'")
@@ -96,7 +98,7 @@ def journal_of(tmp_path, workloads):
     """The lines of a daemon that fails to start, with its standard error as systemd gives it."""
     where = {"broker": {"url": Mosquitto().url}, "metrics": {"listen": f"127.0.0.1:{free_port()}"}}
     path = Path(tmp_path, "schedd.toml")
-    path.write_text(tomli_w.dumps(settings_for(None, workloads, node="journaled", **where)))
+    path.write_text(tomli_w.dumps(settings_for(None, workloads, node=NODE, **where)))
     ours, theirs = socket.socketpair()
     with ours, ours.makefile() as stream:
         with theirs:
@@ -111,7 +113,7 @@ def journal_of(tmp_path, workloads):
 
 def test_each_line_for_journald_has_its_priority_and_no_time(tmp_path):
     lines = journal_of(tmp_path, {"a": external(50, 10), "b": external(50, 20)})
-    assert lines[0].startswith("<6>node journaled is starting")
+    assert lines[0].startswith(f"<6>node {NODE} is starting")
     assert lines[-2].startswith(f"<3>{tmp_path}/schedd.toml: workloads.a: refused")
     assert lines[-1].startswith("<3>workloads.b: refused")
     assert {line[:3] for line in lines} <= {"<3>", "<4>", "<6>"}

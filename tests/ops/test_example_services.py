@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, connect, schedd, serving
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("offline", [False, True])
 def test_demo_shows_misses_under_fifo_and_fewer_under_deadline(tmp_path, offline):
     environment = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)} if offline else {}

@@ -25,6 +25,8 @@ from tests.support import (
     until,
 )
 
+pytestmark = pytest.mark.serial  # jobs must run as fast as they did when they were profiled
+
 SHAPE, HEAVY = (256, 256), {"rounds": 600}
 X = random(SHAPE)
 

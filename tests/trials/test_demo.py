@@ -1,8 +1,9 @@
-"""The demo fits itself to the machine. test_examples.py runs it with its own models."""
+"""The demo fits itself to the machine. test_example_services.py runs it with its own models."""
 
 import io
 import re
 
+import pytest
 from rich.console import Console
 
 from schedd.trials import demo
@@ -19,6 +20,7 @@ class NappingDemo(demo.Demo):
         return config
 
 
+@pytest.mark.serial
 def test_a_machine_that_is_slower_than_it_seemed_gets_a_slower_camera_and_a_longer_job(monkeypatch):
     monkeypatch.setattr(demo, "_download", dict)
     monkeypatch.setattr(demo, "_TRIES", 12)

@@ -129,11 +129,11 @@ async def test_it_notices_a_missing_answer_and_a_hanging_caller(daemon):
 
 
 @pytest.mark.parametrize(
-    ("door", "began", "ended", "missing"),
+    ("transport", "began", "ended", "missing"),
     [("mqtt", 9, 10.5, 0), ("socket", 9, 10.5, 1), ("mqtt", 1, 9, 1), ("mqtt", 13, 43, 1)],
 )
-def test_an_outage_excuses_only_the_calls_that_it_cut_off(door, began, ended, missing):
-    report = judge(Tally(silences=[Silence(door, began, ended, "")]), [(10, 11)], {}, [], [])
+def test_an_outage_excuses_only_the_calls_that_it_cut_off(transport, began, ended, missing):
+    report = judge(Tally(silences=[Silence(transport, began, ended, "")]), [(10, 11)], {}, [], [])
     assert (report.faults["missing"], report.lost_with_the_broker) == (missing, 1 - missing)
 
 

@@ -100,6 +100,7 @@ def test_reloads_cost_an_untouched_workload_neither_its_worker_nor_a_job(mosquit
         assert metric(daemon, "schedd_jobs_total", workload="steady", status="ok") == 300
 
 
+@pytest.mark.serial
 async def test_a_promise_that_no_longer_holds_shows_and_mends(mosquitto):
     workloads = {"hot": {**MOODY, **critical(1000, rate_hz=50, burst=1)}}
     with serving(mosquitto, workloads) as daemon:
@@ -126,6 +127,7 @@ async def test_a_capped_workload_is_held_back(mosquitto):
 
 
 @needs_two_cores
+@pytest.mark.serial
 async def test_core_sets_are_bound_placed_and_independent(mosquitto):
     workloads = {
         "busy": napping(60, 10, 1000, partition="left"),
@@ -196,8 +198,10 @@ def test_verify_exits_1_when_a_declared_profile_lies(tmp_path):
 async def test_jobs_in_flight_outlive_a_reload_that_removes_their_workload(mosquitto):
     with serving(mosquitto, {"old": MOODY}) as daemon:
         async with connect(daemon) as client:
-            ways = ["tensors", "shm", "json"]
-            jobs = asyncio.gather(*(client.infer("old", order(1000), encoding=e) for e in ways))
+            encodings = ["tensors", "shm", "json"]
+            jobs = asyncio.gather(
+                *(client.infer("old", order(1000), encoding=e) for e in encodings)
+            )
             await until(lambda: metric(daemon, "schedd_jobs_waiting") == 2)
             status = await asyncio.to_thread(daemon.reload, workloads={"holder": external(10)})
             assert (list(status.workloads), jobs.done()) == (["holder"], False)

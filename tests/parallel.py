@@ -1,0 +1,33 @@
+"""A pytest plugin that says how `pytest -n` shares the tests out. It leaves a serial run alone."""
+
+import os
+
+import pytest
+
+# A GPU's lock is one for the whole machine, even where the GPU is a stand-in.
+TAKE_THE_GPU_LOCK = ("tests/cli/", "tests/devices/")
+# These start first, so that the run does not end with one process at work.
+SLOWEST = (
+    *TAKE_THE_GPU_LOCK,
+    "tests/trials/",
+    "tests/worker/",
+    "tests/daemon/",
+    "tests/scheduler/",
+)
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Best-effort CPU workers run as SCHED_IDLE, so another process's tests would starve them.
+        # Linux shares the cores out among sessions first: see "autogroup" in sched(7).
+        os.setsid()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):
+        return
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in SLOWEST])
+    for item in items:
+        file = item.nodeid.partition("::")[0]  # whose tests share their daemons
+        group = "gpu-lock" if file.startswith(TAKE_THE_GPU_LOCK) else file
+        item.add_marker(pytest.mark.xdist_group(group))
