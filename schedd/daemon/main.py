@@ -15,6 +15,7 @@ import uvloop
 
 from schedd.admission.supply import Supply
 from schedd.config import Config
+from schedd.daemon.cache_warmer import CacheWarmer
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.control.discovery import survey
 from schedd.daemon.control.reconciler import Reconciler
@@ -107,6 +108,7 @@ class Daemon:
         )
         if (index := config.device.gpu_index) is not None:
             registry.register(stack.enter_context(contextlib.closing(GpuReadings(index))))
+            self._driver.warm_caches = stack.enter_context(contextlib.closing(CacheWarmer()))
             if config.device.split == "mig":
                 await stack.enter_async_context(taking_loans(index, self._take_loan))
         journal = self._driver.journal

@@ -6,7 +6,7 @@ workloads, and a job starts only when its partition's policy has picked it.
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from schedd.protocol.hold_encoding import Grant
@@ -24,13 +24,13 @@ from schedd.tensors import Arrays
 
 _CANCELLED = Failure("refused", Reason.CANCELLED, "its client cancelled it")
 _SUPERSEDED = Failure("refused", Reason.SUPERSEDED, "its source sent a newer job")
-_JOURNAL_ENTRIES = 30_000
+_WARMING_NS = 300_000
 _REPLAN = e.Post(e.Replan())
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self.journal: deque[Entry] = deque(maxlen=_JOURNAL_ENTRIES)
+    def __init__(self, journal_entries: int) -> None:
+        self.journal: deque[Entry] = deque(maxlen=journal_entries)
         self._queue = RunQueue()
         self._predictor = Predictor()
         self._regulator = Regulator()
@@ -50,7 +50,8 @@ class Scheduler:
             e.Arrived: self._on_arrived,
             e.Queued: self._on_queued,
             e.PartMade: self._on_part_made,
-            e.Finished: lambda event: self._finish(event.workload, event.results),
+            e.Finished: self._on_finished,
+            e.Answered: lambda event: self._end(event.workload, event.run_ns),
             e.StepSettled: self._on_step_settled,
             e.Cancelled: self._on_cancelled,
             e.Expired: self._on_expired,
@@ -218,30 +219,34 @@ class Scheduler:
             self._actions.append(e.SendPart(job, event.payload))
         self._actions.append(_REPLAN)
 
-    def _finish(self, workload: Workload, results: Sequence[Arrays | Failure] = ()) -> None:
-        """A hold has no results."""
+    def _on_finished(self, event: e.Finished) -> None:
+        workload, job, now = event.workload, event.workload.running, self._now
+        assert job is not None
+        for each, result in zip(job.batch, event.results, strict=True):
+            if each.is_open:
+                self._answer(workload, each, self._outcome(workload, each, result))
+        timed = job.parts is None and not isinstance(event.results[0], Failure)
+        self._actions.append(e.Post(e.Answered(workload, job.run_ns(now) if timed else None)))
+
+    def _end(self, workload: Workload, run_ns: int | None = None) -> None:
         job, now = workload.running, self._now
         assert job is not None and workload.executor is not None
         workload.account(now)
-        workload.running, was_paused = None, job.paused
-        for each, result in zip(job.batch, results, strict=False):
-            if each.is_open:
-                self._answer(workload, each, self._outcome(workload, each, result))
+        if job.paused:  # it was past its last gate
+            self._actions.append(e.SetPaused(workload.executor, False))
         for each in job.batch:
             self._move(workload, each, "end")
-        job.batch = ()  # or only a collection would free it
-        if was_paused:  # it was past its last gate
-            self._actions.append(e.SetPaused(workload.executor, False))
+        workload.running, job.batch = None, ()
         if job.parts is None:  # a stream has paid for each of its parts
             workload.pay(job, math.inf, now)
-            if results and not isinstance(results[0], Failure):
-                workload.runs.add(run_ns := job.run_ns(now), was_paused=job.paused_ns(now) > 0)
-                if job.preempted_another:
-                    lost_s = max(0, run_ns - workload.reservation.solo_ns) / 1e9
-                    self._actions.append(e.RecordPreemption(workload, lost_s))
+        if run_ns is not None:
+            workload.runs.add(run_ns, was_paused=job.paused_ns(now) > 0)
         self._regulator.follow(workload.buckets)
         self._queue.requeue(workload)
-        self._actions.append(_REPLAN)
+        self._replan()
+        if run_ns is not None and job.preempted_another:
+            lost_s = max(0, run_ns - workload.reservation.solo_ns) / 1e9
+            self._actions.append(e.RecordPreemption(workload, lost_s))
 
     def _outcome(self, workload: Workload, job: Job, result: Arrays | Failure) -> Outcome:
         if isinstance(result, Failure):
@@ -257,7 +262,7 @@ class Scheduler:
         state, running = event.job.state, event.workload.running
         assert state is not None
         state.settle(event.sent)
-        if running and running.state is state:
+        if running and running is not event.job and running.state is state:
             self._launch(event.workload, running)
 
     def _on_cancelled(self, event: e.Cancelled) -> None:
@@ -267,7 +272,7 @@ class Scheduler:
         elif running and running.id == event.job:
             if workload.reservation.config.kind == "external":
                 self._actions.append(e.CancelTimer(workload))
-                self._finish(workload)
+                self._end(workload)
             elif workload.model.streams or running.state:
                 self._withdraw(workload, running, _CANCELLED)
 
@@ -276,7 +281,7 @@ class Scheduler:
 
     def _on_overran(self, event: e.Overran) -> None:
         event.workload.counters.overruns += 1
-        self._finish(event.workload)
+        self._end(event.workload)
 
     def _withdraw(self, workload: Workload, job: Job, failure: Failure) -> None:
         if job.phase == "waiting":
@@ -327,6 +332,9 @@ class Scheduler:
             preempt = Predicted(source, "preempt")
             self._actions.append(e.SetTimer(source, source.preempt_ns, preempt, "poll"))
             self._prewake(source, None)
+            in_time = self._now < source.preempt_ns - _WARMING_NS
+            if in_time and not any(workload.critical for workload in self._queue.active):
+                self._actions.append(e.WarmCaches())
         elif event.stage == "preempt":
             self._preempt_for(source)
         else:

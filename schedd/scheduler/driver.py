@@ -16,10 +16,14 @@ _MESSAGE_NS = 400_000  # that a background message can take, on a slow host
 
 class Driver:
     def __init__(
-        self, clock: Clock, on_preemption: Callable[[str, float], None] = lambda *_: None
+        self,
+        clock: Clock,
+        on_preemption: Callable[[str, float], None] = lambda *_: None,
+        journal_entries: int = 30_000,
     ) -> None:
         self.clock = clock
-        self._scheduler = Scheduler()
+        self.warm_caches: Callable[[], object] = lambda: None
+        self._scheduler = Scheduler(journal_entries)
         self.journal = self._scheduler.journal
         self._events: deque[e.Event] = deque()
         self._busy = False
@@ -34,6 +38,7 @@ class Driver:
             e.Prefetch: lambda a: a.executor.prefetch(a.job),
             e.Prewake: lambda a: a.executor.prewake(a.spin_at_ns, a.until_ns),
             e.CancelPrewake: lambda a: a.executor.cancel_prewake(),
+            e.WarmCaches: lambda _: self.warm_caches(),
             e.Reply: self._reply,
             e.SendPart: lambda a: a.job.send_part(a.payload),
             e.RecordPreemption: lambda a: on_preemption(a.workload.name, a.lost_s),

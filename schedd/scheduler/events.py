@@ -113,6 +113,13 @@ class Queued(Event):
     job: Job
 
 
+class Answered(Event):
+    """What can wait until the finished jobs have had their replies."""
+
+    workload: Workload
+    run_ns: int | None  # if it tells how long such jobs take
+
+
 class Expired(Event):
     workload: Workload
     job: Job
@@ -153,6 +160,10 @@ class Prewake(Action):
 
 class CancelPrewake(Action):
     executor: Executor
+
+
+class WarmCaches(Action):
+    pass
 
 
 class Reply(Action):
