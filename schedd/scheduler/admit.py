@@ -13,7 +13,7 @@ def enqueue(workload: Workload, job: Job, others: RunQueue, now_ns: int) -> Fail
     reservation, waiting, runs = workload.reservation, workload.waiting, workload.runs
     config = reservation.config
     older = waiting.newest_from(job.id.client) if config.queue == "latest" else None
-    if job.ticket.has_deadline and not config.runs_late:
+    if job.ticket.has_deadline and not reservation.runs_late:
         wait_ns = max(0, others.wait_ns(workload, now_ns) - (runs.typical_ns if older else 0))
         if wait_ns + runs.fastest_ns > (left_ns := job.ticket.deadline_ns - now_ns):
             detail = (

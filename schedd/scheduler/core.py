@@ -157,7 +157,7 @@ class Scheduler:
     def _watch_deadline(self, workload: Workload, job: Job) -> None:
         if job.ticket.has_deadline:
             self.journal.append((int(job.ticket.deadline_ns), "due", workload.name, job.id))
-            if job.is_open and not workload.reservation.config.runs_late:
+            if job.is_open and not workload.reservation.runs_late:
                 self._actions.append(_expiry(workload, job))
 
     def _start(self, workload: Workload, *, preempting: bool) -> None:
@@ -171,12 +171,13 @@ class Scheduler:
             self._move(workload, each, "start")
         job = workload.running = batch[0]
         job.batch, job.pausable = batch, workload.pausable
-        share = model.byte_shares[workload.variant_of(batch)]
-        job.bytes_remaining = workload.reservation.job_bytes * share
+        job.variant = model.batches.index(len(batch)) if len(batch) > 1 else job.request.variant
+        job.bytes_remaining = workload.reservation.job_bytes * model.byte_shares[job.variant]
         job.parts = 0 if model.streams and not job.is_profiling else None
-        behind = preempting or workload.partition in self._queue.background
-        job.preempted_another = behind and workload.critical
-        self._queue.requeue(workload)
+        if workload.critical:
+            job.preempted_another = preempting or workload.partition in self._queue.background
+        else:
+            self._queue.requeue(workload)
         if hold_ms := workload.reservation.config.run_ms:  # admission charged it that and no more
             self._answer(workload, job, Grant(hold_ms, job.timing(now)))
             cut_off = e.SetTimer(workload, now + hold_ms * 1e6, e.Overran(workload), "exact")
@@ -188,8 +189,8 @@ class Scheduler:
         executor, state = workload.executor, job.state
         assert executor is not None
         read = state.place if state and state.steps and not job.request.options.reset else None
-        write, variant = state.spare if state else None, workload.variant_of(job.batch)
-        launch = Launch(job.batch, variant, workload.busy_poll, read, write)
+        write = state.spare if state else None
+        launch = Launch(job.batch, job.variant, workload.busy_poll, read, write)
         self._actions.append(e.Start(executor, launch))
         if workload.waiting.head:
             self._actions.append(e.Prefetch(executor, workload.waiting.head))
@@ -252,7 +253,7 @@ class Scheduler:
         if isinstance(result, Failure):
             return result
         late = self._now > job.ticket.deadline_ns
-        if late and not workload.reservation.config.runs_late:
+        if late and not workload.reservation.runs_late:
             return job.expired(self._now)
         if job.state and (loss := job.state.prepare(reset=job.request.options.reset)):
             return loss
@@ -387,7 +388,8 @@ class Scheduler:
         queue, now = self._queue, self._now
         for workload in queue.active:
             workload.account(now)
-            self._regulator.follow(workload.buckets)
+            if workload.buckets:
+                self._regulator.follow(workload.buckets)
         self._regulator.refill(now)
 
         expected = self._predictor.expected.values()

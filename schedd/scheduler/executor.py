@@ -1,12 +1,13 @@
 """What the driver asks of whatever runs a workload's jobs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from schedd.scheduler.job import Job
 
 
-class Launch(NamedTuple):
+class Launch(Struct):
     batch: Sequence[Job]
     variant: int
     busy_poll: bool

@@ -51,6 +51,7 @@ class Job:
     number: int = 0  # no other job of its workload has it
     state: State | None = None
     batch: Sequence["Job"] = ()  # itself and those that run with it, if it is their first
+    variant: int = 0  # of that batch
     started_ns: int | None = None
     running_since_ns: int | None = None  # None while it waits or is paused
     pausable: bool = False

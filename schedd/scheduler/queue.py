@@ -59,7 +59,7 @@ class JobQueue:
     def add(self, job: Job, reservation: Reservation, typical_ns: int) -> Failure | None:
         """Queues the job, or says why not."""
         config, now_ns = reservation.config, job.ticket.arrived_ns
-        period_ns = config.period_ms * 1e6 if config.critical else typical_ns
+        period_ns, lead_ns = reservation.period_ns or typical_ns, reservation.lead_ns
         source = self._source_for(job.id.client, reservation, now_ns)
         if source is None:
             detail = (
@@ -72,11 +72,10 @@ class JobQueue:
         if len(source.jobs) >= config.max_queued or len(self._order) >= most:
             detail = f"{len(self._order)} jobs are waiting: send fewer, or raise max_queued"
             return Failure("refused", Reason.QUEUE_FULL, detail)
-        lead_ns = config.lead_ms * 1e6 if config.critical else 0
-        if config.runs_late and not source.jobs:  # what it ran ahead in spare time is forgiven
+        if reservation.runs_late and not source.jobs:  # what it ran ahead in spare time is forgiven
             source.next_ns = min(source.next_ns, now_ns + lead_ns + period_ns)
         early_ns = source.next_ns - now_ns - lead_ns
-        if config.critical and early_ns > reservation.slack_ns and not config.runs_late:
+        if early_ns > reservation.slack_ns and config.critical and not reservation.runs_late:
             detail = (
                 f"it came {early_ns / 1e6:.1f} ms too soon for rate_hz = {config.rate_hz:g}: send "
                 "less often, or raise rate_hz or burst"
@@ -84,7 +83,7 @@ class JobQueue:
             return Failure("refused", Reason.OVER_RATE, detail)
         source.next_ns = max(source.next_ns, now_ns) + period_ns
         self._sources[job.id.client] = source
-        before = self.newest_from(job.id.client)
+        before = next(reversed(source.jobs.values()), None)
         release_ns = max(now_ns + max(0, round(early_ns)), before.ticket.turn_ns if before else 0)
         self._insert(source, job, release_ns)
         return None
@@ -99,7 +98,7 @@ class JobQueue:
     def remove(self, job: Job, reservation: Reservation) -> None:
         source = self._sources[job.id.client]
         self._delete(source, job)
-        if not source.jobs and not reservation.config.critical:
+        if not source.jobs and not reservation.traits.critical:
             del self._sources[job.id.client]
 
     def reset_pace(self) -> None:
@@ -115,7 +114,7 @@ class JobQueue:
         if not config.critical or len(self._sources) < config.sources:
             return _Source()
         name, quietest = min(self._sources.items(), key=lambda item: item[1].heard_ns)
-        if quietest.jobs or now_ns - quietest.heard_ns < _SILENT_PERIODS * config.period_ms * 1e6:
+        if quietest.jobs or now_ns - quietest.heard_ns < _SILENT_PERIODS * reservation.period_ns:
             return None
         self._sources[client] = self._sources.pop(name)  # with its pace, or renaming would beat it
         return quietest

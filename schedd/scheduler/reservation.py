@@ -1,6 +1,6 @@
 """What admission granted a workload, in the form in which the scheduler enforces it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from schedd.admission.decision import Admission
 from schedd.config import WorkloadConfig
@@ -19,6 +19,16 @@ class Reservation:
     solo_ns: float = 0
     job_bytes: float = 0
     limits: tuple[Limit, ...] = ()
+    # From the config, which works them out at each use.
+    runs_late: bool = field(init=False)
+    period_ns: float = field(init=False)  # 0 unless it is critical
+    lead_ns: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        config = self.config
+        object.__setattr__(self, "runs_late", config.runs_late)
+        object.__setattr__(self, "period_ns", config.period_ms * 1e6 if config.critical else 0)
+        object.__setattr__(self, "lead_ns", config.lead_ms * 1e6 if config.critical else 0)
 
 
 def for_profiling(name: str) -> Reservation:

@@ -44,7 +44,8 @@ class RunQueue:
             and getattr(policy, "by_share", False)
         )
         if not queued:
-            self.remove(workload)
+            if not busy or workload in self._entries:
+                self.remove(workload)
             if busy:
                 self.active[workload] = None
         elif workload not in self._entries:
@@ -88,7 +89,7 @@ class RunQueue:
     def wait_ns(self, workload: Workload, now_ns: int) -> int:
         """The work that is sure to go before a new job of this workload."""
         name = workload.partition
-        rivals = _contenders(name, self.active)
+        rivals = _contenders(name, self.active) if self.active else []
         if workload not in rivals and (workload.running or workload.waiting.head):
             rivals.append(workload)
         if not rivals:
@@ -98,8 +99,12 @@ class RunQueue:
 
     def partitions_of(self, workloads: Collection[Workload]) -> set[str]:
         """Those on which their work runs."""
-        names = {w.partition for w in workloads}
-        return names if all(w.reservation.confined for w in workloads) else set(self.policies)
+        names = set()
+        for workload in workloads:
+            if not workload.reservation.confined:
+                return set(self.policies)
+            names.add(workload.partition)
+        return names
 
     def _front(self, partition: str, count: int) -> list[Workload]:
         front = []

@@ -142,20 +142,17 @@ class Workload:
 
     def can_finish(self, job: Job, now_ns: int) -> bool:
         in_time = now_ns + self.runs.fastest_ns <= job.ticket.deadline_ns
-        return in_time or self.reservation.config.runs_late
+        return in_time or self.reservation.runs_late
 
     def next_batch(self, now_ns: int) -> list[Job]:
         """The head job, in the largest batch that the waiting jobs fill."""
         sizes = self.model.batches
+        if len(sizes) == 1 and self.waiting.head:
+            return [self.waiting.head]
         ready = self.waiting.first(sizes[-1])
-        if len(ready) == 1:
-            return ready
         fit = [job for job in ready if not job.is_profiling and self.can_finish(job, now_ns)]
         fit = fit if fit[:1] == ready[:1] else ready[:1]
         return fit[: max(size for size in sizes if size <= len(fit))]
-
-    def variant_of(self, batch: Sequence[Job]) -> int:
-        return self.model.batches.index(len(batch)) if len(batch) > 1 else batch[0].request.variant
 
     def lane(self, now_ns: int) -> Lane:
         job, head = self.running, self.running or self.waiting.head
