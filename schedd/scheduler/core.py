@@ -116,6 +116,7 @@ class Scheduler:
                 workload.waiting.remove(job, workload.reservation)
             else:
                 self._move(workload, job, "end")
+                job.batch = ()  # which holds the job itself
         workload.running = None
         self._queue.remove(workload)
         self._actions += self._predictor.forget(workload)
