@@ -24,7 +24,7 @@ from schedd.trials.bench.contender import Load, Part, busy, play
 from schedd.trials.bench.records import Pace, Round, per_second
 from schedd.trials.bench.sender import with_misses
 from schedd.trials.bench.served import Served
-from schedd.trials.bench.session import LOAD_S, door_url
+from schedd.trials.bench.session import LOAD_S, transport_url
 from schedd.trials.broker import trial_broker
 from schedd.trials.daemon import trial_daemon
 from schedd.trials.remote import Remote
@@ -147,7 +147,7 @@ def run(options, stack):
     for (name, source), process in processes.items():
         workload, served = config.workloads[name], status.workloads[name]
         process.ask(
-            "connect", door_url(options.door, daemon, status), daemon.node, f"s{source}-{name}"
+            "connect", transport_url(options.door, daemon, status), daemon.node, f"s{source}-{name}"
         )
         doing[name] = prepare(process, name, workload, served, config.device.id != "cpu")
         if workload.critical:

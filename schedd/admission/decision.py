@@ -18,10 +18,12 @@ _SEARCH_STEPS = 16
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    ways_out: Sequence[str] = ()
+    suggestions: Sequence[str] = ()
 
     def __str__(self) -> str:
-        passes = f". It would pass with {', or '.join(self.ways_out)}" if self.ways_out else ""
+        passes = (
+            f". It would pass with {', or '.join(self.suggestions)}" if self.suggestions else ""
+        )
         return self.reason + passes
 
 
@@ -85,17 +87,17 @@ def admit(
         if chosen := next((demand for demand in allowed if not problem(demand)), None):
             admitted[name] = chosen
         else:
-            ways = _ways_out(allowed[0], options[name], lambda demand: not problem(demand))
-            refused[name] = Refusal(problem(allowed[0]) or "", ways)
+            changes = _suggestions(allowed[0], options[name], lambda demand: not problem(demand))
+            refused[name] = Refusal(problem(allowed[0]) or "", changes)
     in_order = {name: admitted[name] for name in config.workloads if name in admitted}
     return Admission(config, supply, in_order, refused)
 
 
-def _ways_out(
+def _suggestions(
     demand: Demand, elsewhere: Sequence[Demand], fits: Callable[[Demand], bool]
 ) -> list[str]:
     config = demand.config
-    ways = [f'partition = "{d.partition}"' for d in elsewhere if not config.graphics and fits(d)]
+    changes = [f'partition = "{d.partition}"' for d in elsewhere if not config.graphics and fits(d)]
 
     def passes_with(key: str, value: float) -> bool:
         return fits(demand.with_config(**{key: value}))
@@ -103,10 +105,10 @@ def _ways_out(
     for key, factor in (("rate_hz", 1 / _SEARCH_RANGE), ("deadline_ms", _SEARCH_RANGE)):
         given = getattr(config, key) if config.critical else None
         if given and (value := _nearest(given, given * factor, partial(passes_with, key))):
-            ways.append(f"{key} = {value:g}")
+            changes.append(f"{key} = {value:g}")
     if fewer := next((n for n in range(config.sources - 1, 0, -1) if passes_with("sources", n)), 0):
-        ways.append(f"sources = {fewer}")
-    if not ways and config.critical and (rate_hz := config.rate_hz) and config.deadline_ms:
+        changes.append(f"sources = {fewer}")
+    if not changes and config.critical and (rate_hz := config.rate_hz) and config.deadline_ms:
         periods = config.deadline_ms * rate_hz
 
         def slower(rate_hz: float) -> dict[str, float]:
@@ -114,8 +116,10 @@ def _ways_out(
 
         lowest = rate_hz / _SEARCH_RANGE
         if rate := _nearest(rate_hz, lowest, lambda hz: fits(demand.with_config(**slower(hz)))):
-            ways.append(" and ".join(f"{key} = {value:g}" for key, value in slower(rate).items()))
-    return ways or ["a smaller model, a shorter kernel or fewer other workloads"]
+            changes.append(
+                " and ".join(f"{key} = {value:g}" for key, value in slower(rate).items())
+            )
+    return changes or ["a smaller model, a shorter kernel or fewer other workloads"]
 
 
 def _nearest(failing: float, passing: float, passes: Callable[[float], bool]) -> float | None:

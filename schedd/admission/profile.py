@@ -38,7 +38,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     back_to_back: Times
     after_idle: Mapping[int, Times] = {}  # by the gap in ms
     contended: Times | None = None  # beside memory traffic from another partition
-    blocking_ms: float | None  # None if it cannot be paused
+    blocking_ms: float | None  # None if it cannot be preempted
     kernels: tuple[tuple[Kernel, float], ...] = ()  # each shape, and its time in ms
     threads: int | None = None  # declared in place of kernels
     requested_bytes: int = 0

@@ -1,7 +1,7 @@
 """The response-time test: the longest that a critical job can take under fixed ranks.
 
 The worst moment is when every source of equal or earlier rank sends all that it may, just after
-later-ranked work has begun its longest stretch that cannot be paused. A job then waits for the
+later-ranked work has begun its longest non-preemptible section. A job then waits for the
 equals that came no later than it did, and for every earlier-ranked job that comes before it ends.
 Each arrival in that busy time is tried, since with bursts the first is not always the slowest.
 """
@@ -21,8 +21,8 @@ class Task(NamedTuple):
     name: str
     rank: Rank
     cost_ms: float
-    blocking_ms: float | None  # None if it cannot be paused
-    gpu_process: object = None  # None on the CPU, where no driver takes turns
+    blocking_ms: float | None  # None if it cannot be preempted
+    gpu_process: object = None  # None on the CPU, where no driver slices time
     period_ms: float = math.inf
     lead_ms: float = 0
     sources: int = 1
@@ -79,9 +79,9 @@ def response_time(task: Task, others: Sequence[Task]) -> Response:
 
 
 def _blocking(task: Task, behind: Sequence[Task], demand_ms: float) -> list[tuple[str, float]]:
-    """One stretch of pausable work, and all that may have started and cannot be paused."""
-    stretches = [(t.name, min(t.blocking_ms, t.cost_ms)) for t in behind if t.blocking_ms]
-    blocking = [max(stretches, key=lambda stretch: stretch[1])] if stretches else []
+    """One section of preemptible work, and all that may have started and cannot be preempted."""
+    sections = [(t.name, min(t.blocking_ms, t.cost_ms)) for t in behind if t.blocking_ms]
+    blocking = [max(sections, key=lambda section: section[1])] if sections else []
     for other in behind:
         if other.blocking_ms is None:
             # The driver gives another process one slice for each of ours.

@@ -11,7 +11,7 @@ from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.devices.partitions.layout import is_fenced
 
-SWITCH_MS = 0.1  # for the device to turn from another process to this one
+SWITCH_MS = 0.1  # a context switch, from another process to this one
 MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
 
 
@@ -80,7 +80,7 @@ class Schedulability:
             return None
         task = self._task(demand)
         others = [
-            _interrupting(self._task(rival, demand.partition), task)
+            _with_switch_back(self._task(rival, demand.partition), task)
             for rival in self.rivals(demand.partition)
             if rival.name != demand.name
         ]
@@ -90,7 +90,7 @@ class Schedulability:
 
     @property
     def overhead_ms(self) -> float:
-        """For the way from a client to the queue, and back."""
+        """For ingress from a client to the queue, and egress back to it."""
         sources = sum(demand.config.sources for demand in self.demands if demand.config.critical)
         return self._config.admission.overhead_ms + MESSAGE_MS * (sources - 1)
 
@@ -135,10 +135,10 @@ class Schedulability:
         )
 
 
-def _interrupting(other: Task, task: Task) -> Task:
-    """After each job that it paused for, the device has to turn back to the task's process."""
-    turns_back = other.rank < task.rank and other.gpu_process != task.gpu_process
-    return other._replace(cost_ms=other.cost_ms + SWITCH_MS) if turns_back else other
+def _with_switch_back(other: Task, task: Task) -> Task:
+    """Each job that preempts the task costs a context switch back to the task's process."""
+    switches_back = other.rank < task.rank and other.gpu_process != task.gpu_process
+    return other._replace(cost_ms=other.cost_ms + SWITCH_MS) if switches_back else other
 
 
 def lateness(demand: Demand, response: Response | None) -> str | None:

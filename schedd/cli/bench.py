@@ -84,10 +84,10 @@ def disb(
 ) -> None:
     """Play DISB's workloads, against the same arrivals with no background."""
     from schedd.trials.bench import disb, disb_workloads
-    from schedd.trials.bench.setups import DOORS
+    from schedd.trials.bench.setups import TRANSPORTS
 
     names = _among(workloads.split(","), disb_workloads.BACKGROUNDS)
-    _among([door], DOORS)
+    _among([door], TRANSPORTS)
     with _reported(device, broker, out, as_json) as session:
         disb.measure(session, names, seconds, door)
 

@@ -1,4 +1,4 @@
-"""The [broker] and [socket] tables: the ways by which jobs come in."""
+"""The [broker] and [socket] tables: the transports by which jobs come in."""
 
 import os
 from typing import Self

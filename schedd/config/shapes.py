@@ -49,8 +49,8 @@ def signature_of(inputs: Mapping[str, InputConfig], sizes: Mapping[str, list[int
         for axis, label in enumerate(declared.shape):
             if isinstance(label, str):
                 if label not in sizes:
-                    mend = suggest(label, sizes) if sizes else f"add sizes.{label} = {{ max = 8 }}"
-                    raise ValueError(f"inputs.{name}: no size is called {label!r}; {mend}")
+                    fix = suggest(label, sizes) if sizes else f"add sizes.{label} = {{ max = 8 }}"
+                    raise ValueError(f"inputs.{name}: no size is called {label!r}; {fix}")
                 axes[label].append((name, axis))
     for label in (label for label, used in axes.items() if not used):
         raise ValueError(f'sizes.{label}: no input has it: put "{label}" in a shape, or remove it')

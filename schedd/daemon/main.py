@@ -25,7 +25,7 @@ from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.telemetry.state_metrics import StateMetrics
 from schedd.daemon.telemetry.status import build_status, shortfalls, summarize
 from schedd.daemon.workers.draining import drain
-from schedd.devices.mig.remote_apply import RemoteMigApplier, taking_loans
+from schedd.devices.mig.remote_apply import RemoteMigApplier, accepting_offers
 from schedd.devices.partitions.acquire import claim_device
 from schedd.devices.readings import GpuReadings
 from schedd.errors import ScheddError
@@ -37,7 +37,7 @@ from schedd.system.descriptors import lift_descriptor_limit, reserve_descriptors
 from schedd.system.notify import Notifier
 
 log = logging.getLogger(__name__)
-_REVIEW_S = 1
+_RECHECK_S = 1
 _CLAIM_S = 600  # for changing MIG and probing, each step of which has a timeout of its own
 
 
@@ -72,11 +72,11 @@ class Daemon:
         self._read_again = read_again
         self._notifier = notifier
         self._hang_up = hang_up
-        self._loans: deque[RemoteMigApplier] = deque()
+        self._appliers: deque[RemoteMigApplier] = deque()
         self._metrics = Metrics()
         self._driver = Driver(LoopClock(), self._metrics.preempted)
-        self._doors = Frontends(config, self._driver, self._metrics, self._changed)
-        self._rollout = Reconciler(self._driver, self._doors, self._metrics, self._changed)
+        self._frontends = Frontends(config, self._driver, self._metrics, self._changed)
+        self._reconciler = Reconciler(self._driver, self._frontends, self._metrics, self._changed)
         self._reload: Reload | None = None
         self._draining = False
         self._announced: State | None = None
@@ -88,75 +88,78 @@ class Daemon:
         loop.add_signal_handler(signal.SIGHUP, self._hang_up.set)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(self._notifier.keep_beating()).cancel)
-            await self._open_doors(stack)
+            await self._open_frontends(stack)
             working = asyncio.create_task(self._work(supply))
-            others = [asyncio.create_task(self._keep_reviewing()), asyncio.create_task(stop.wait())]
+            others = [
+                asyncio.create_task(self._keep_rechecking()),
+                asyncio.create_task(stop.wait()),
+            ]
             done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
-            self._close_doors()
+            self._begin_draining()
             for task in (working, *others):
                 task.cancel()
             await asyncio.wait([working, *others])
-            await drain(lambda: self._doors.open_jobs > 0)
+            await drain(lambda: self._frontends.open_jobs > 0)
             for task in done:
                 task.result()
 
-    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+    async def _open_frontends(self, stack: contextlib.AsyncExitStack) -> None:
         config, registry = self._config, self._metrics.registry
         self._metrics.describe(config)
         registry.register(
-            StateMetrics(lambda: self._rollout.deployment, lambda: self._state == "ready")
+            StateMetrics(lambda: self._reconciler.deployment, lambda: self._state == "ready")
         )
         if (index := config.device.gpu_index) is not None:
             registry.register(stack.enter_context(contextlib.closing(GpuReadings(index))))
             self._driver.warm_caches = stack.enter_context(contextlib.closing(CacheWarmer()))
             if config.device.split == "mig":
-                await stack.enter_async_context(taking_loans(index, self._take_loan))
+                await stack.enter_async_context(accepting_offers(index, self._on_offer))
         journal = self._driver.journal
         stack.enter_context(
             serve_http(config.metrics.address, registry, self._why_unready, journal)
         )
-        await self._doors.open(stack)
-        stack.push_async_callback(self._rollout.close)
+        await self._frontends.open(stack)
+        stack.push_async_callback(self._reconciler.close)
         self._changed()
 
-    def _close_doors(self) -> None:
+    def _begin_draining(self) -> None:
         self._draining = True
         self._notifier.stopping()
-        self._doors.refuse_all(Failure("refused", Reason.DRAINING, "schedd is shutting down"))
+        self._frontends.refuse_all(Failure("refused", Reason.DRAINING, "schedd is shutting down"))
         self._changed()
 
-    def _take_loan(self, loan: RemoteMigApplier) -> None:
-        self._loans.append(loan)
+    def _on_offer(self, applier: RemoteMigApplier) -> None:
+        self._appliers.append(applier)
         self._hang_up.set()
 
     async def _work(self, supply: Supply) -> None:
-        await self._rollout.deploy(self._config, supply)
+        await self._reconciler.deploy(self._config, supply)
         self._log_deployment(None)
         gc.freeze()  # what exists now lasts, so collections need not walk it
         for number in itertools.count(1):
             self._changed()
             self._notifier.ready()  # with or without the broker, since the socket serves
-            await self._rollout.tidy()
+            await self._reconciler.garbage_collect()
             await self._hang_up.wait()
-            loan = self._loans.popleft() if self._loans else None
-            if not self._loans:
+            applier = self._appliers.popleft() if self._appliers else None
+            if not self._appliers:
                 self._hang_up.clear()
             began_ns = time.monotonic_ns()
             self._notifier.reloading()
-            problem, warnings = await self._try_reload(loan)
+            problem, warnings = await self._try_reload(applier)
             self._reload = Reload(number, problem, began_ns, warnings)
             self._metrics.reloaded(rejected=problem is not None)
-            if loan:
-                loan.close(problem)
+            if applier:
+                applier.close(problem)
 
     async def _try_reload(
-        self, loan: RemoteMigApplier | None
+        self, applier: RemoteMigApplier | None
     ) -> tuple[str | None, tuple[str, ...]]:
         """Returns why the old config stays, or else what the new one gives up."""
         log.info("reloading the config")
-        old = self._rollout.deployment
+        old = self._reconciler.deployment
         try:
-            await self._rollout.reload(await asyncio.to_thread(self._read_again), loan)
+            await self._reconciler.reload(await asyncio.to_thread(self._read_again), applier)
         except Exception as error:  # whatever it is, the old config must go on serving
             known = isinstance(error, ScheddError)
             log.error("keeping the old config: %s", error, exc_info=not known)
@@ -166,7 +169,7 @@ class Daemon:
         return None, warnings
 
     def _log_deployment(self, old: Deployment | None) -> tuple[str, ...]:
-        deployment = self._rollout.deployment
+        deployment = self._reconciler.deployment
         assert deployment is not None
         for name, workload in deployment.workloads.items():
             log.info("%s", summarize(workload, deployment.predicted_ms.get(name)))
@@ -175,12 +178,12 @@ class Daemon:
             log.warning("%s", warning)
         return warnings
 
-    async def _keep_reviewing(self) -> None:
+    async def _keep_rechecking(self) -> None:
         while True:
-            await asyncio.sleep(_REVIEW_S)
-            if (deployment := self._rollout.deployment) and deployment.review():
-                broken = deployment.broken.values()
-                log.warning("%s", "; ".join(broken) or "every promise holds again")
+            await asyncio.sleep(_RECHECK_S)
+            if (deployment := self._reconciler.deployment) and deployment.recheck_admission():
+                violations = deployment.violations.values()
+                log.warning("%s", "; ".join(violations) or "every promise holds again")
                 self._changed()
             elif self._state != self._announced:  # the socket's file comes and goes unannounced
                 self._changed()
@@ -189,17 +192,19 @@ class Daemon:
     def _state(self) -> State:
         if self._draining:
             return "draining"
-        if not self._rollout.deployment or (self._doors.problem and self._announced == "starting"):
+        if not self._reconciler.deployment or (
+            self._frontends.problem and self._announced == "starting"
+        ):
             return "starting"
-        whole = not any(w.unready_because for w in self._rollout.serving.values())
-        return "ready" if whole and not self._doors.problem else "degraded"
+        whole = not any(w.unready_because for w in self._reconciler.serving.values())
+        return "ready" if whole and not self._frontends.problem else "degraded"
 
     def _why_unready(self) -> str | None:
         if self._state == "ready":
             return None
-        serving = self._rollout.serving.items()
+        serving = self._reconciler.serving.items()
         problems = [f"{name}: {why}" for name, w in serving if (why := w.unready_because)]
-        return "\n".join(filter(None, [self._state, self._doors.problem, *problems]))
+        return "\n".join(filter(None, [self._state, self._frontends.problem, *problems]))
 
     def _changed(self) -> None:
         state, config = self._state, self._config
@@ -210,6 +215,6 @@ class Daemon:
         if self._reload and self._reload.problem:
             notes.append(f"reload rejected: {self._reload.problem}")
         self._notifier.status("; ".join(notes))
-        status = build_status(state, self._rollout.deployment, self._reload)
+        status = build_status(state, self._reconciler.deployment, self._reload)
         status.metrics = f"http://{config.metrics.address}"
-        self._doors.publish_status(status)
+        self._frontends.publish_status(status)

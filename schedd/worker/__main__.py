@@ -27,10 +27,10 @@ def main() -> None:
     setup = msgspec.json.decode(sys.argv[2], type=WorkerSetup)
     log_to_stderr(f"worker {os.getpid()}")
     sys.setswitchinterval(100e-6)  # a group's threads must not keep each other waiting for 5 ms
-    lanes = [
+    instances = [
         ModelInstance(channel, slot, _runner_factory(setup)) for channel, slot in setup.channels
     ]
-    signal.signal(signal.SIGTERM, lambda *_: _leave(lanes))
+    signal.signal(signal.SIGTERM, lambda *_: _leave(instances))
     # A model that terminates a fork of its own must not thereby open the gates, which it shares.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # A stopped CPU worker could not handle a signal. A GPU worker has gates to open first.
@@ -40,17 +40,17 @@ def main() -> None:
 
     ended = threading.Event()
 
-    def serve(lane: ModelInstance) -> None:
+    def serve(instance: ModelInstance) -> None:
         try:
             with contextlib.suppress(ConnectionError):  # the daemon died
-                lane.serve()
+                instance.serve()
         finally:
             ended.set()
 
-    for lane in lanes:
-        threading.Thread(target=serve, args=[lane], daemon=True).start()
+    for instance in instances:
+        threading.Thread(target=serve, args=[instance], daemon=True).start()
     ended.wait()
-    _leave(lanes)
+    _leave(instances)
 
 
 def _runner_factory(setup: WorkerSetup) -> Callable[[Load, ControlWords], Runner]:
@@ -61,13 +61,13 @@ def _runner_factory(setup: WorkerSetup) -> Callable[[Load, ControlWords], Runner
     return functools.partial(CudaRunner, setup)
 
 
-def _leave(lanes: Sequence[ModelInstance]) -> None:
+def _leave(instances: Sequence[ModelInstance]) -> None:
     """A context is never torn down while its work waits at a gate."""
-    for lane in lanes:
-        lane.signals.set(ControlWords.CANCEL, True)
-        lane.signals.set(ControlWords.GATE, True)
+    for instance in instances:
+        instance.words.set(ControlWords.CANCEL, True)
+        instance.words.set(ControlWords.GATE, True)
     give_up = time.monotonic() + _FINISH_S
-    while any(lane.busy for lane in lanes) and time.monotonic() < give_up:
+    while any(instance.busy for instance in instances) and time.monotonic() < give_up:
         time.sleep(0.005)
     for child in psutil.Process().children(recursive=True):  # a model's
         with contextlib.suppress(psutil.Error):

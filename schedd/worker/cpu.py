@@ -19,8 +19,8 @@ _IN_A_GROUP = "SIGSTOP would stop its whole group"
 
 
 class CpuRunner(Runner):
-    def __init__(self, setup: WorkerSetup, load: Load, signals: ControlWords) -> None:
-        self._load, self._signals = load, signals
+    def __init__(self, setup: WorkerSetup, load: Load, words: ControlWords) -> None:
+        self._load, self._words = load, words
         self._workloads = len(setup.channels)
         self._buffers: list[ctypes.Array[ctypes.c_char]] = []
         self.target = Target(None, len(setup.cores))
@@ -56,15 +56,15 @@ class CpuRunner(Runner):
         blocking_ms = round(longest_step_ms(work), 3) + _SIGNAL_MS
         return Execution("CPU", "eager", "host", blocking_ms=blocking_ms, note=_IN_A_GROUP)
 
-    def settle(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
-        if self._load.gives_way:
-            self._give_way()
+    def measure_memory(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
+        if self._load.low_priority:
+            self._lower_priority()
         return peak_resident_bytes() // self._workloads, 0
 
     def pace(self) -> None:
-        self._signals.wait_at_gate()
+        self._words.wait_at_gate()
 
-    def _give_way(self) -> None:
+    def _lower_priority(self) -> None:
         """Lets the daemon, the broker and clients have a core the moment that they want one."""
         threads = [int(task.name) for task in Path("/proc/self/task").iterdir()]
         for thread in threads if self._workloads == 1 else [threading.get_native_id()]:

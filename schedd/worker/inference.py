@@ -35,10 +35,10 @@ class Inference:
         variants = self._variants = [
             Variant(m, runner, self._slot, base, load.state) for m in models
         ]
-        self._recurrence = (
+        self._states = (
             StateStore(runner, model, load.state, 2 * load.max_states) if load.state else None
         )
-        self._feeder = InputStager(runner, variants[0], overlaps=not self._batched)
+        self._stager = InputStager(runner, variants[0], overlaps=not self._batched)
 
         results = b"".join(array.tobytes() for array in variants[0].warm().values())
         for variant in variants[1:]:
@@ -67,31 +67,31 @@ class Inference:
             replace(profile, off_chip_bytes=max(moved)),
             (slowest, variants[slowest].inputs),
             [nbytes / max(*moved, 1) for nbytes in moved],
-            overlaps=self._feeder.overlaps,
+            overlaps=self._stager.overlaps,
             inner_state=inner.names,
         )
 
     def launch(self, run: Run) -> Done:
         """The answer holds once the runner has finished."""
-        variant, recurrence = self._variants[run.variant], self._recurrence
-        self._feeder.feed(variant, run)
+        variant, states = self._variants[run.variant], self._states
+        self._stager.upload(variant, run)
         self._inner.recall(run.read_state)
-        if recurrence:
-            recurrence.recall(variant, run.read_state)
+        if states:
+            states.restore(variant, run.read_state)
         on_host = variant.launch_pausably() if run.pausable else variant.launch()
         if on_host is None:
             done = Done(variant.outputs) if run.variant and not self._batched else _AS_READY
         elif len(run.shared_inputs) > 1:
             raise ScheddError("results of no fixed size cannot be shared out among a batch")
         else:
-            if recurrence:
-                on_host = recurrence.take_from_host(variant, self._slot, on_host)
+            if states:
+                on_host = states.take_from_host(variant, self._slot, on_host)
             done = Done(self._slot.spill(on_host), spilled=True)
         if run.write_state is not None:
             self._inner.keep(run.write_state)
-            if recurrence:
-                recurrence.keep(variant, run.write_state)
+            if states:
+                states.save(variant, run.write_state)
         return done
 
     def stage(self, stage: Stage) -> None:
-        self._feeder.stage(self._variants[stage.variant], stage)
+        self._stager.stage(self._variants[stage.variant], stage)

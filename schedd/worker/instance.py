@@ -19,15 +19,15 @@ from schedd.protocol.messages import BadInput
 from schedd.runtimes.base import Generative, Model, Source, Target
 from schedd.worker import messages
 from schedd.worker.inference import Inference
-from schedd.worker.messages import Done, Expect, Failed, GatesBroken, Load, Ready, Run, Stage, Warm
+from schedd.worker.messages import Done, Failed, GatesBroken, Load, Prewake, Ready, Run, Stage, Warm
 from schedd.worker.model_files import FileChanged, ModelFiles
 from schedd.worker.runner import GatesUnusable, Runner
 from schedd.worker.slot import ControlWords
 from schedd.worker.streaming import Streaming
 
 log = logging.getLogger(__name__)
-_FENCED_FROM_MS = 0.5  # of blocking
-_TIDY_S = 5
+_SM_LIMITED_FROM_MS = 0.5  # of blocking
+_SWEEP_S = 5
 _STAGE_POLL_S = 200e-6
 
 
@@ -44,15 +44,15 @@ class ModelInstance:
         self._channel = socket.socket(fileno=channel)
         self._channel.setblocking(True)
         self._channel.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _TIDY_S, 0)
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _SWEEP_S, 0)
         )
-        self._tidy_at = math.inf
+        self._sweep_at = math.inf
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self._slot_descriptor = slot
         self._new_runner = new_runner
-        self.signals = ControlWords(slot)
+        self.words = ControlWords(slot)
         self.busy = False
 
     def serve(self) -> None:
@@ -61,8 +61,8 @@ class ModelInstance:
             match command := self._receive():
                 case Run():
                     self._run(command)
-                case Expect():
-                    self._stand_by(command)
+                case Prewake():
+                    self._prewake(command)
                 case Load() | Warm():
                     self._send(self._start(command))
 
@@ -71,24 +71,24 @@ class ModelInstance:
         self.busy = True
         try:
             answer = self._service.launch(run)
-            self.signals.set(ControlWords.EXPECTING, False)
+            self.words.set(ControlWords.EXPECTING, False)
             if self._service.ready.overlaps and not run.spin:
                 self._stage_the_next()
             self._runner.wait(spin=run.spin)
             self._files.check()
         except Exception as error:
-            self.signals.set(ControlWords.EXPECTING, False)
+            self.words.set(ControlWords.EXPECTING, False)
             bad_input = isinstance(error, BadInput)
             answer = Failed(_describe(error), not self._runner.recover(), bad_input)
         self.busy = False
         self._send(answer)
         self._runner.when_idle()
-        self._tidy()
+        self._sweep_segments()
 
-    def _tidy(self) -> None:
+    def _sweep_segments(self) -> None:
         """A segment that its client has removed takes memory for as long as it is held here."""
-        if time.monotonic() >= self._tidy_at:
-            self._tidy_at = time.monotonic() + _TIDY_S
+        if time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP_S
             segments.forget_removed()
             self._runner.forget_removed()
 
@@ -100,14 +100,14 @@ class ModelInstance:
                     self._service.stage(command)
                 return
 
-    def _stand_by(self, expect: Expect) -> None:
-        spin_at_ns = expect.spin_at_ns
-        while not self._poll.poll(0) and self.signals.is_set(ControlWords.EXPECTING):
+    def _prewake(self, command: Prewake) -> None:
+        spin_at_ns = command.spin_at_ns
+        while not self._poll.poll(0) and self.words.is_set(ControlWords.EXPECTING):
             now_ns = time.monotonic_ns()
-            if now_ns > expect.until_ns:
+            if now_ns > command.until_ns:
                 return
             if spin_at_ns is not None and now_ns >= spin_at_ns:
-                self._runner.bring_context_in()
+                self._runner.prewarm_context()
                 spin_at_ns = None
 
     def _start(self, command: Load | Warm) -> messages.Answer:
@@ -115,7 +115,7 @@ class ModelInstance:
             if isinstance(command, Warm):
                 with self._files.starting(loading=False):
                     return self._warm()
-            self._load, self._runner = command, self._new_runner(command, self.signals)
+            self._load, self._runner = command, self._new_runner(command, self.words)
             self._files = ModelFiles(command.source, command.manifest)
             with self._files.starting(loading=True):
                 self._model = _load_model(command.source, self._runner.target)
@@ -132,15 +132,18 @@ class ModelInstance:
     def _warm(self) -> Ready:
         ready = self._warm_here()
         blocking_ms = ready.execution.blocking_ms
-        long_kernels = self._load.may_fence and (blocking_ms or 0) > _FENCED_FROM_MS
-        if long_kernels and (fenced := self._runner.fenced()):
+        long_kernels = self._load.may_limit_sms and (blocking_ms or 0) > _SM_LIMITED_FROM_MS
+        if long_kernels and (sm_limited := self._runner.sm_limited()):
             del self._service, self._model
             gc.collect()
-            self._runner, self._model = fenced, _load_model(self._load.source, fenced.target)
+            self._runner, self._model = (
+                sm_limited,
+                _load_model(self._load.source, sm_limited.target),
+            )
             ready = self._warm_here()
             note = f"fenced to {ready.execution.sms} SMs, as its kernels ran {blocking_ms:g} ms"
             ready = replace(ready, execution=replace(ready.execution, sms=None, note=note))
-        self._tidy_at = 0
+        self._sweep_at = 0
         gc.freeze()  # a full collection over a framework's objects would stall a job for 50 ms
         return ready
 
@@ -158,7 +161,7 @@ class ModelInstance:
                 size = self._channel.recv_into(self._packet)
                 break
             except BlockingIOError:
-                self._tidy()
+                self._sweep_segments()
         if not size:
             raise ConnectionResetError
         return messages.decode_command(self._packet[:size])

@@ -33,7 +33,7 @@ def profile_of(
     model_bytes: Callable[[], int],
 ) -> Profile:
     sizes = [size for _, size in footprint.accesses]
-    memory_bytes, context_bytes = runner.settle(model_bytes)
+    memory_bytes, context_bytes = runner.measure_memory(model_bytes)
     return Profile(
         origin="measured",
         # Other weights give other results, and other code gives other accesses.

@@ -1,7 +1,7 @@
 """What daemon and worker say to each other, on one socket per workload.
 
 The daemon sends `Load`, then `Warm`, then any number of `Run`. Each gets one answer, which for a
-stream comes after its `Part`s. `Expect` and `Stage` are hints, and get none.
+stream comes after its `Part`s. `Prewake` and `Stage` are hints, and get none.
 """
 
 from typing import TypeAlias
@@ -35,9 +35,9 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Load(_Message, kw_only=True):
     source: Source
     partition: str
-    gives_way: bool  # a low stream priority, or SCHED_IDLE
+    low_priority: bool  # a low stream priority, or SCHED_IDLE
     without_gates: str | None  # the reason, if gates must not be used
-    may_fence: bool = False  # it shares its context with critical work
+    may_limit_sms: bool = False  # it shares its context with critical work
     batches: tuple[int, ...] = (1,)
     state: dict[str, str] = {}
     max_states: int = 0
@@ -48,8 +48,8 @@ class Warm(_Message):
     pass
 
 
-class Expect(_Message):
-    """Poll for a `Run` while the slot signals EXPECTING."""
+class Prewake(_Message):
+    """Poll for a `Run` while the EXPECTING word is set."""
 
     spin_at_ns: int | None  # when to bring the context in
     until_ns: int
@@ -66,14 +66,12 @@ class Stage(_Message):
 class Run(_Message):
     number: int
     variant: int
-    shared_inputs: list[
-        dict[str, BufferRef]
-    ]  # for each job of a batch; other inputs are in the slot
+    shared_inputs: list[dict[str, BufferRef]]  # for each job; other inputs are in the slot
     pausable: bool
     spin: bool  # wait for the GPU on a core, which answers sooner
     read_state: int | None  # None starts afresh. There are two places for each of `max_states`
     write_state: int | None
-    params: bytes | None  # None in a trial
+    params: bytes | None  # None while it is profiled
 
 
 class Part(_Message):
@@ -110,7 +108,7 @@ class GatesBroken(_Message):
     detail: str
 
 
-Command: TypeAlias = Load | Warm | Expect | Stage | Run
+Command: TypeAlias = Load | Warm | Prewake | Stage | Run
 Answer: TypeAlias = Part | Done | Ready | Failed | GatesBroken
 
 encode = msgspec.msgpack.Encoder().encode

@@ -15,7 +15,7 @@ _Outputs = dict[tuple[int, str], Array]  # by step and name
 def prove(variant: Variant) -> None:
     """An output that the plain call does not repeat is drawn at random, and cannot be compared."""
     steps, first = _two_steps(variant)
-    # An unpausable run would hold up critical work, unless all of this model's runs are so.
+    # A non-preemptible run would hold up critical work, unless all of this model's runs are so.
     for launch in {variant.launch_pausably, *([] if variant.model.yields else [variant.launch])}:
         wrong = set(first)
         for _ in range(_TRIES):

@@ -76,14 +76,14 @@ class Runner(ABC):
 
     @abstractmethod
     def prepare(self, variant: "Variant") -> Prepared:
-        """Chooses how to launch and pause it."""
+        """Chooses how to launch and preempt it."""
 
     @abstractmethod
     def eagerly(self, work: Paced | None, why: str | None) -> Execution:
-        """How work that is not captured pauses. None is work that never calls back."""
+        """How uncaptured work is preempted. None is work that never calls back."""
 
     @abstractmethod
-    def settle(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
+    def measure_memory(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
         """Called once all is warm. Gives the memory of the workload, and of its context."""
 
     @abstractmethod
@@ -97,12 +97,12 @@ class Runner(ABC):
     def side_copier(self) -> SideCopier | None:
         return None
 
-    def fenced(self) -> "Runner | None":
+    def sm_limited(self) -> "Runner | None":
         """Another in this one's place, which leaves some of the device free."""
         return None
 
-    def bring_context_in(self) -> None:
-        """Keeps the device on this process while the slot signals EXPECTING, or for a few ms."""
+    def prewarm_context(self) -> None:
+        """Keeps the device on this process while the EXPECTING word is set, or for a few ms."""
 
     def is_busy(self) -> bool:
         return False
@@ -122,7 +122,7 @@ class Runner(ABC):
 
 
 def quickest_ms(run: Callable[[], object]) -> float:
-    """Of three, since a pause in one must not make its shape seem the slowest."""
+    """Of three, since a preemption in one must not make its shape seem the slowest."""
     return min(timeit.repeat(run, number=1, repeat=3)) * 1e3
 
 
@@ -134,5 +134,5 @@ def longest_step_ms(work: Paced) -> float:
         work(lambda: marks.append(time.monotonic()))
         return [(b - a) * 1e3 for a, b in pairwise([*marks, time.monotonic()])]
 
-    # By step, since a critical job may have interrupted every one of the runs somewhere.
+    # By step, since a critical job may have preempted every one of the runs somewhere.
     return float(max(map(min, zip(*(measure() for _ in range(3)), strict=False))))

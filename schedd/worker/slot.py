@@ -1,7 +1,7 @@
-"""A workload's signals and tensors, in memory that the daemon and the worker both map.
+"""A workload's control words and tensors, in memory that the daemon and the worker both map.
 
 It is an unnamed file, so nothing is left behind however the two end. The first page holds the
-signals, the tensors follow, and results that have no fixed size come last.
+words, the tensors follow, and results that have no fixed size come last.
 """
 
 import mmap
@@ -28,11 +28,11 @@ class ControlWords:
         self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
         self._words = memoryview(memory).cast("I")
 
-    def set(self, signal: int, value: bool) -> None:
-        self._words[signal // 4] = value
+    def set(self, word: int, value: bool) -> None:
+        self._words[word // 4] = value
 
-    def is_set(self, signal: int) -> bool:
-        return bool(self._words[signal // 4])
+    def is_set(self, word: int) -> bool:
+        return bool(self._words[word // 4])
 
     def wait_at_gate(self) -> None:
         while self._words[self.GATE] != GATE_OPEN:

@@ -25,7 +25,7 @@ class InputStager:
     def overlaps(self) -> bool:
         return bool(self._staging)
 
-    def feed(self, variant: Variant, run: Run) -> None:
+    def upload(self, variant: Variant, run: Run) -> None:
         staged, self._staged = self._staged, None
         if staged == run.number and len(run.shared_inputs) == 1:
             for name, array in variant.input_arrays.items():

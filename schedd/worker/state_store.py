@@ -23,7 +23,7 @@ def check_state(state: Mapping[str, str], model: Model) -> None:
 
 
 class StateStore:
-    """The model's own tensors are only a copy, so trials and failed steps change no state."""
+    """The model's own tensors are only a copy, so profiling and failed steps change no state."""
 
     def __init__(self, runner: Runner, model: Model, state: Mapping[str, str], count: int) -> None:
         self._runner, self._state = runner, state
@@ -36,7 +36,7 @@ class StateStore:
             for name, offset in zip(state, offsets, strict=True)
         }
 
-    def recall(self, variant: Variant, index: int | None) -> None:
+    def restore(self, variant: Variant, index: int | None) -> None:
         """None gives zeros."""
         for name, (address, nbytes) in self._places.items():
             if index is None:
@@ -45,7 +45,7 @@ class StateStore:
                 source = address + index * self._stride
                 self._runner.copy(variant.input_addresses[name], source, nbytes)
 
-    def keep(self, variant: Variant, index: int) -> None:
+    def save(self, variant: Variant, index: int) -> None:
         for name, (address, nbytes) in self._places.items():
             source = variant.output_addresses[self._state[name]]
             self._runner.copy(address + index * self._stride, source, nbytes)

@@ -54,12 +54,12 @@ class Streaming:
         if load.state or len(load.batches) > 1:
             raise ScheddError(f"it streams, so remove {'state' if load.state else 'batch'}")
         self._model, self._runner, self._send = model, runner, send
-        self._signals = ControlWords(descriptor)
+        self._words = ControlWords(descriptor)
         signature = Signature(dict(model.inputs), load.source.sizes)
         self._shapes = signature.variants()
         self._slot = Slot(descriptor, Layout.holding(self._shapes, [{}]))
         self._step = _Step(model.step, runner) if model.step else None
-        self._trial: _Parts | None = None
+        self._profiled: _Parts | None = None
 
         for inputs in self._shapes[1:]:
             self._first_part(runner.pace, sample(inputs, 1))
@@ -94,7 +94,7 @@ class Streaming:
         if run.params is None:
             self._try_one_part()
             return Done()
-        self._end_trial()
+        self._end_profiling()
         inputs = self._slot.inputs(self._shapes[run.variant])
         for name, place in run.shared_inputs[0].items():
             segments.read_into(inputs[name], place)
@@ -104,8 +104,8 @@ class Streaming:
             for part in parts:
                 self._send(Part(_encode(part)))
                 if run.pausable:
-                    self._signals.wait_at_gate()
-                if self._signals.is_set(ControlWords.CANCEL):
+                    self._words.wait_at_gate()
+                if self._words.is_set(ControlWords.CANCEL):
                     break
         if run.write_state is not None:
             self._model.inner.keep(run.write_state)
@@ -132,14 +132,14 @@ class Streaming:
         raise ScheddError("it made no part in a trial: give it an example with which it does")
 
     def _try_one_part(self) -> None:
-        if self._trial is None or next(self._trial, None) is None:
-            self._trial = self._example(self._runner.pace)
-            next(self._trial, None)
+        if self._profiled is None or next(self._profiled, None) is None:
+            self._profiled = self._example(self._runner.pace)
+            next(self._profiled, None)
 
-    def _end_trial(self) -> None:
-        if self._trial:
-            self._trial.close()
-            self._trial = None
+    def _end_profiling(self) -> None:
+        if self._profiled:
+            self._profiled.close()
+            self._profiled = None
 
 
 def _encode(part: Mapping[str, Any]) -> bytes:

@@ -11,7 +11,7 @@ from schedd.tensors import Array, Arrays, Specs, sample
 from schedd.worker.runner import Runner
 from schedd.worker.slot import Slot
 
-_PIECE_BYTES = 4 << 20  # a large copy can pause between pieces
+_PIECE_BYTES = 4 << 20  # a large copy can be preempted between pieces
 _BRIDGED_BYTES = 64 << 10  # copying a gap this long is quicker than another call
 _TOLERANCE = 1e-2  # libraries may pick other half-precision kernels for the same sums
 Launch = Callable[[], Arrays | None]
@@ -66,7 +66,7 @@ class Variant:
         return self.model.call(inputs) or self.try_on(inputs, paced)
 
     def try_on(self, inputs: Arrays, launch: Launch | None = None) -> dict[str, Array]:
-        """One run on these inputs, states among them. By default it can be paused."""
+        """One run on these inputs, states among them. By default it can be preempted."""
         model, slot, runner = self.model, self._slot, self._runner
         # Wipes what the last run left, or a launch that computes nothing would seem right.
         for span in _spans(slot.layout.outputs, model.outputs):

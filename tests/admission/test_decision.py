@@ -35,7 +35,7 @@ def test_no_needless_refusals(record):
     refused = admitted(humanoid(10), record).refused
     assert list(refused) == ["plan"]
     assert "time on device: " in refused["plan"].reason
-    assert refused["plan"].ways_out[0] == "rate_hz = 2.78 and deadline_ms = 360"
+    assert refused["plan"].suggestions[0] == "rate_hz = 2.78 and deadline_ms = 360"
 
 
 def test_response_times_worked_by_hand():
@@ -70,13 +70,13 @@ def test_each_way_out_passes_and_is_nearly_the_best():
 
     refusal = with_late().refused["late"]
     assert "late is due in 20 ms, but 1 x 13 late + 4 x 5.76 first + 3.2 overhead" in refusal.reason
-    (way,) = refusal.ways_out
-    deadline_ms = float(way.removeprefix("deadline_ms = "))
+    (change,) = refusal.suggestions
+    deadline_ms = float(change.removeprefix("deadline_ms = "))
     assert not with_late(deadline_ms=deadline_ms).refused
     assert with_late(deadline_ms=deadline_ms * 0.98).refused
 
-    (way,) = with_late(rate_hz=60, deadline_ms=100).refused["late"].ways_out
-    rate_hz = float(way.removeprefix("rate_hz = "))
+    (change,) = with_late(rate_hz=60, deadline_ms=100).refused["late"].suggestions
+    rate_hz = float(change.removeprefix("rate_hz = "))
     assert not with_late(rate_hz=rate_hz, deadline_ms=100).refused
     assert with_late(rate_hz=rate_hz * 1.02, deadline_ms=100).refused
 
@@ -86,7 +86,7 @@ def test_placement_finds_room_and_a_pinned_workload_is_told_where():
     placement = admitted(workloads, "thor", **THOR_MIG).placement
     assert placement["a"] != placement["d"]
     pinned = {name: {**workload, "partition": "control"} for name, workload in workloads.items()}
-    assert 'partition = "display"' in admitted(pinned, "thor", **THOR_MIG).refused["d"].ways_out
+    assert 'partition = "display"' in admitted(pinned, "thor", **THOR_MIG).refused["d"].suggestions
 
 
 def test_graphics_stays_on_the_graphics_partition_even_when_it_is_full():
@@ -95,7 +95,7 @@ def test_graphics_stays_on_the_graphics_partition_even_when_it_is_full():
         "render": outside(8, 60, graphics=True),
     }
     refusal = admitted(workloads, "thor", **THOR_MIG).refused["render"]
-    assert not any("partition" in way for way in refusal.ways_out)
+    assert not any("partition" in change for change in refusal.suggestions)
     del workloads["busy"]
     assert admitted(workloads, "thor", **THOR_MIG).placement == {"render": "display"}
 

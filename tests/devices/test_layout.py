@@ -26,14 +26,17 @@ def workers(config, instances=None):
     return assign(config, partitions, models)
 
 
-def sizes(wants, groups, group, remainder):
-    shares = share_sms(wants, groups, group, remainder)
+def sizes(sm_requests, groups, group, remainder):
+    shares = share_sms(sm_requests, groups, group, remainder)
     return {n: len(s.groups) * group + remainder * s.with_remainder for n, s in shares.items()}
 
 
 def test_one_layout_serves_every_kind_of_split():
     green = lay_out(config_of("green"), {}, ())
-    assert sizes({n: p.want for n, p in green.items()}, 2, 8, 4) == {"display": 12, "control": 8}
+    assert sizes({n: p.sm_request for n, p in green.items()}, 2, 8, 4) == {
+        "display": 12,
+        "control": 8,
+    }
     cores = lay_out(config_of("mig", "cpu"), {}, range(6))
     assert [p.cores for p in cores.values()] == [(0, 1, 2, 3), (4, 5)]
     (whole,) = lay_out(config_of("none"), {}, ()).values()
@@ -68,9 +71,9 @@ def test_processes_are_shared_only_by_a_group_or_green_contexts():
 
 @given(st.lists(st.none() | st.integers(1, 70), min_size=1, max_size=4), st.integers(0, 12))
 def test_sm_shares_are_disjoint_and_large_enough(asked, remainder):
-    wants = {str(index): SmRequest(sms) for index, sms in enumerate(asked)}
+    sm_requests = {str(index): SmRequest(sms) for index, sms in enumerate(asked)}
     try:
-        shares = share_sms(wants, 15, 8, remainder)
+        shares = share_sms(sm_requests, 15, 8, remainder)
     except ScheddError:
         assert sum(-(-(sms or 1) // 8) for sms in asked) > 15
         return
@@ -78,7 +81,10 @@ def test_sm_shares_are_disjoint_and_large_enough(asked, remainder):
     assert groups == list(range(len(groups)))
     assert len(groups) <= 15
     assert sum(share.with_remainder for share in shares.values()) <= 1
-    assert all(n >= (wants[name].sms or 8) for name, n in sizes(wants, 15, 8, remainder).items())
+    assert all(
+        n >= (sm_requests[name].sms or 8)
+        for name, n in sizes(sm_requests, 15, 8, remainder).items()
+    )
 
 
 @pytest.mark.parametrize(

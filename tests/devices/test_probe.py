@@ -74,7 +74,7 @@ def test_an_integrated_gpu_has_the_systems_available_memory(gpu):
     assert free == pytest.approx(psutil.virtual_memory().available, rel=0.25)
 
 
-def test_no_gpu_gives_the_ways_out():
+def test_no_gpu_suggests_what_to_do():
     with pytest.raises(ScheddError, match=r'no usable GPU \(.+--record.+device.id = "cpu"'):
         probe.probe_gpu({"CUDA_VISIBLE_DEVICES": ""}, measure=False)
 

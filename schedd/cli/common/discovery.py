@@ -33,7 +33,7 @@ class _Endpoints(Section):
     socket: SocketConfig = SocketConfig()
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     node: str
     urls: list[str]  # in the order to try them
     broker: BrokerConfig
@@ -52,39 +52,41 @@ def config_to_use(named: Path | None, url: str | None, node: str | None) -> Path
     return next((path for path in USUAL_CONFIGS if os.access(path, os.R_OK)), None)
 
 
-def locate(config: Path | None, url: str | None, node: str | None) -> Whereabouts:
+def locate(config: Path | None, url: str | None, node: str | None) -> Location:
     """Options outrank a named config, which outranks the environment."""
     config = config_to_use(config, url, node)
-    doors = load_toml(config, _Endpoints) if config else _Endpoints()
+    endpoints = load_toml(config, _Endpoints) if config else _Endpoints()
     environment = {} if config else os.environ
-    node = node or environment.get("SCHEDD_NODE") or doors.node
-    broker_url = url or environment.get("SCHEDD_BROKER") or doors.broker.url
+    node = node or environment.get("SCHEDD_NODE") or endpoints.node
+    broker_url = url or environment.get("SCHEDD_BROKER") or endpoints.broker.url
     try:
         addresses.check_name(node)
         if broker_url.startswith(UNIX):
-            return Whereabouts(node, [broker_url], doors.broker)
+            return Location(node, [broker_url], endpoints.broker)
         addresses.broker_address(broker_url)
     except ValueError as error:
         raise ScheddError(str(error)) from None
-    broker = doors.broker.model_copy(update={"url": broker_url})
-    if doors.broker.address.tls and not broker.address.tls:  # its password is not for plain text
+    broker = endpoints.broker.model_copy(update={"url": broker_url})
+    if (
+        endpoints.broker.address.tls and not broker.address.tls
+    ):  # its password is not for plain text
         broker = BrokerConfig(url=broker_url)
     if url:
-        return Whereabouts(node, [url], broker)
-    return socket_first(node, doors.socket.path, broker)
+        return Location(node, [url], broker)
+    return socket_first(node, endpoints.socket.path, broker)
 
 
-def socket_first(node: str, path: Path | None, broker: BrokerConfig) -> Whereabouts:
-    return Whereabouts(node, [f"{UNIX}{path or ''}", broker.url], broker)
+def socket_first(node: str, path: Path | None, broker: BrokerConfig) -> Location:
+    return Location(node, [f"{UNIX}{path or ''}", broker.url], broker)
 
 
 @contextlib.asynccontextmanager
-async def connect(where: Whereabouts, name: str | None = None) -> AsyncIterator[Daemon]:
+async def connect(where: Location, name: str | None = None) -> AsyncIterator[Daemon]:
     if name is not None and not addresses.NAME.fullmatch(name):
         raise ScheddError(f"{name!r} cannot be a name: use {addresses.NAME_RULE}")
     problems = []
     for url in where.urls:
-        if problem := _why_shut(url, where.node):
+        if problem := _why_unreachable(url, where.node):
             problems.append(problem)
             continue
         async with _client(where, url, name) as client:
@@ -102,7 +104,7 @@ async def connect(where: Whereabouts, name: str | None = None) -> AsyncIterator[
     raise Unavailable(f"no daemon answers as node {where.node!r}:\n{listed}{advice}")
 
 
-def status_of(where: Whereabouts) -> Status | None:
+def status_of(where: Location) -> Status | None:
     """None if no daemon answers."""
 
     async def ask() -> Status:
@@ -115,7 +117,7 @@ def status_of(where: Whereabouts) -> Status | None:
         return None
 
 
-def _why_shut(url: str, node: str) -> str | None:
+def _why_unreachable(url: str, node: str) -> str | None:
     """Spares the wait for a daemon to come, which the client is made for."""
     if url.startswith(UNIX):
         try:
@@ -127,7 +129,7 @@ def _why_shut(url: str, node: str) -> str | None:
     return None
 
 
-def _client(where: Whereabouts, url: str, name: str | None) -> Client:
+def _client(where: Location, url: str, name: str | None) -> Client:
     if url.startswith(UNIX):
         return Client(url, node=where.node, name=name)
     broker = where.broker.connection()

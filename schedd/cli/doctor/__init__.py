@@ -1,1 +1,1 @@
-"""`schedd doctor`: each module checks one thing, and `examination` runs them. Nothing changes."""
+"""`schedd doctor`: each module checks one thing, and `runner` runs them. Nothing changes."""

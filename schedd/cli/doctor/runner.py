@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from schedd.cli.common.discovery import Whereabouts, locate, status_of
+from schedd.cli.common.discovery import Location, locate, status_of
 from schedd.cli.doctor import clocks, endpoints, gpu
 from schedd.cli.doctor.frameworks import check_frameworks
 from schedd.cli.doctor.payloads import check_shared_memory, payloads_of
@@ -36,7 +36,7 @@ def examine(
     found = list(_device(config, announce))
     announce("Checking the daemon and the broker")
     status = status_of(where)
-    found += _doors(config, where, status, broker_named=bool(url))
+    found += _endpoints(config, where, status, broker_named=bool(url))
     yield from found
     if config and config.workloads:
         announce("Checking the models")
@@ -69,8 +69,8 @@ def _device(config: Config | None, announce: Announce) -> Iterator[Finding]:
     yield from check_frameworks(config, index)
 
 
-def _doors(
-    config: Config | None, where: Whereabouts, status: Status | None, *, broker_named: bool
+def _endpoints(
+    config: Config | None, where: Location, status: Status | None, *, broker_named: bool
 ) -> Iterator[Finding]:
     broker = where.broker
     if config and not broker_named:

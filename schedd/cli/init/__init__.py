@@ -1,1 +1,1 @@
-"""`schedd init`: `wishes` reads the options, `workloads` and `machine` choose, `writing` writes."""
+"""`schedd init`: from `options`, `workloads` and `machine` make tables for `generate` to save."""

@@ -78,9 +78,9 @@ def init(
     An option that names no workload is for the first one.
     """
     from schedd.cli.init import generate, machine, summary
-    from schedd.cli.init.options import read_wishes
+    from schedd.cli.init.options import read_options
 
-    wishes = read_wishes(
+    requested = read_options(
         models,
         rates=rates or (),
         deadlines=deadlines or (),
@@ -88,8 +88,8 @@ def init(
         pixels=pixels or (),
         settings=settings or (),
     )
-    doors = machine.Endpoints(node, broker, metrics)
-    order = generate.Order(wishes, output, force, device, record, mig, doors)
+    endpoints = machine.Endpoints(node, broker, metrics)
+    request = generate.InitRequest(requested, output, force, device, record, mig, endpoints)
     attended = sys.stdin.isatty() and sys.stderr.isatty() and not as_json
-    written = generate.write_config(order, progress, _ask_pixels if attended else lambda _: None)
+    written = generate.write_config(request, progress, _ask_pixels if attended else lambda _: None)
     report(as_json, written._asdict(), summary.as_text(written, record))

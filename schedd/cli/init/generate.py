@@ -15,7 +15,7 @@ from schedd.cli.common.discovery import locate, status_of
 from schedd.cli.doctor.frameworks import check_frameworks
 from schedd.cli.doctor.gpu import check_driver
 from schedd.cli.init.images import PIXELS
-from schedd.cli.init.machine import Endpoints, Note, choose_device, choose_doors
+from schedd.cli.init.machine import Endpoints, Note, choose_device, choose_endpoints
 from schedd.cli.init.options import WorkloadOptions
 from schedd.cli.init.toml_writer import Table, as_toml, line
 from schedd.cli.init.workloads import read_model, workload_table
@@ -25,14 +25,14 @@ from schedd.daemon.control.offline import check_image
 from schedd.errors import ScheddError
 
 
-class Order(NamedTuple):
-    wishes: Mapping[str, WorkloadOptions]
+class InitRequest(NamedTuple):
+    requested: Mapping[str, WorkloadOptions]
     path: Path
     overwrite: bool
     device: str | None
     record: str | None
     mig: bool
-    doors: Endpoints
+    endpoints: Endpoints
 
 
 class Written(NamedTuple):
@@ -44,22 +44,22 @@ class Written(NamedTuple):
 
 
 def write_config(
-    order: Order,
+    request: InitRequest,
     working: Callable[[str], AbstractContextManager[object]],
     ask_pixels: Callable[[str], str | None],
 ) -> Written:
-    path, afar = order.path, order.record is not None
+    path, afar = request.path, request.record is not None
     files.check_writable(path)
-    if os.path.lexists(path) and not order.overwrite:
+    if os.path.lexists(path) and not request.overwrite:
         raise ScheddError(
             f"{path} exists: give --force to replace it, or --output for another name"
         )
     notes: list[str] = []
     try:
         with working("Looking at the device"):
-            device = choose_device(order.device, order.record, notes.append, mig=order.mig)
+            device = choose_device(request.device, request.record, notes.append, mig=request.mig)
     except ValidationError:
-        raise ScheddError(f'{order.device!r} is not a device: write "cuda:0" or "cpu"') from None
+        raise ScheddError(f'{request.device!r} is not a device: write "cuda:0" or "cpu"') from None
     if not afar:  # an engine is opened on the GPU, by this process
         os.environ.update(device.environment)
 
@@ -73,14 +73,14 @@ def write_config(
         return answer
 
     workloads = []
-    for name, wish in order.wishes.items():
-        with working(f"Reading {wish.model}"):
-            draft = read_model(wish, device.gpu, afar=afar)
-        workloads.append(workload_table(name, wish, draft, partial(pixels_of, name), afar=afar))
-    node, doors = _doors_in_use(path, notes.append) or choose_doors(
-        order.doors, notes.append, afar=afar
+    for name, options in request.requested.items():
+        with working(f"Reading {options.model}"):
+            draft = read_model(options, device.gpu, afar=afar)
+        workloads.append(workload_table(name, options, draft, partial(pixels_of, name), afar=afar))
+    node, endpoints = _endpoints_in_use(path, notes.append) or choose_endpoints(
+        request.endpoints, notes.append, afar=afar
     )
-    text = as_toml([_top(node, path), *device.tables, *doors, *workloads])
+    text = as_toml([_top(node, path), *device.tables, *endpoints, *workloads])
     config = check_document(tomllib.loads(text), path, Config)
     for name, workload in config.workloads.items():
         if workload.inputs:
@@ -91,7 +91,7 @@ def write_config(
             with working("Checking that the frameworks can use the GPU"):
                 findings += check_frameworks(config, config.device.gpu_index)
         notes += (f"To mend first: {f.detail}: {f.mend}." for f in findings if f.mend)
-    files.write(path, text.encode(), overwrite=order.overwrite)
+    files.write(path, text.encode(), overwrite=request.overwrite)
     guesses = [
         {"table": table.name, "line": line(key, table.values[key]), "why": why}
         for table in workloads
@@ -113,7 +113,7 @@ def _top(node: str | None, path: Path) -> Table:
     return table
 
 
-def _doors_in_use(path: Path, note: Note) -> tuple[str | None, list[Table]] | None:
+def _endpoints_in_use(path: Path, note: Note) -> tuple[str | None, list[Table]] | None:
     """A config that replaces a running daemon's keeps its addresses, so that it can be reloaded."""
     try:
         if not (path.exists() and status_of(locate(path, None, None))):

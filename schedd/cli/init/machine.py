@@ -108,7 +108,9 @@ def _present_instances(index: int | None) -> list[Table]:
     return tables
 
 
-def choose_doors(wanted: Endpoints, note: Note, *, afar: bool) -> tuple[str | None, list[Table]]:
+def choose_endpoints(
+    wanted: Endpoints, note: Note, *, afar: bool
+) -> tuple[str | None, list[Table]]:
     """The node's name, unless the host's will do, and the [broker] and [metrics] tables."""
     try:
         check_name(wanted.node or default_node())

@@ -21,7 +21,7 @@ class WorkloadOptions:
     pixels: str | None = None
 
 
-def read_wishes(
+def read_options(
     models: Sequence[str],
     *,
     rates: Sequence[str] = (),
@@ -31,37 +31,37 @@ def read_wishes(
     settings: Sequence[str] = (),
 ) -> dict[str, WorkloadOptions]:
     """An option that names no workload is for the first."""
-    wishes: dict[str, WorkloadOptions] = {}
+    requested: dict[str, WorkloadOptions] = {}
     for text in models:
-        name, model = _named(text, wishes)
-        wishes[name] = WorkloadOptions(model)
-    first = next(iter(wishes))
+        name, model = _named(text, requested)
+        requested[name] = WorkloadOptions(model)
+    first = next(iter(requested))
 
     def addressed(text: str) -> tuple[WorkloadOptions, str]:
         name, _, value = text.rpartition("=")
-        if name and name not in wishes:
-            raise ScheddError(f"no workload is called {name!r}; {suggest(name, wishes)}")
-        return wishes[name or first], value
+        if name and name not in requested:
+            raise ScheddError(f"no workload is called {name!r}; {suggest(name, requested)}")
+        return requested[name or first], value
 
     for key, values in (("rate_hz", rates), ("deadline_ms", deadlines)):
-        for wish, number in map(addressed, values):
-            wish.settings[key,] = _positive(key, number)
-    for wish, kind in map(addressed, pixels):
+        for options, number in map(addressed, values):
+            options.settings[key,] = _positive(key, number)
+    for options, kind in map(addressed, pixels):
         if kind not in PIXELS:
             raise ScheddError(f"{kind!r} cannot be --pixels: write {' or '.join(PIXELS)}")
-        wish.pixels = kind
+        options.pixels = kind
 
     def owned(key: str) -> tuple[WorkloadOptions, str]:
         name, dot, rest = key.partition(".")
-        return (wishes[name], rest) if dot and name in wishes else (wishes[first], key)
+        return (requested[name], rest) if dot and name in requested else (requested[first], key)
 
     for key, value in map(assignment, inputs):
-        wish, name = owned(key)
-        wish.inputs[name] = _spec(str(value))
+        options, name = owned(key)
+        options.inputs[name] = _spec(str(value))
     for key, value in map(assignment, settings):
-        wish, dotted = owned(key)
-        wish.settings[tuple(dotted.split(".", 1 + dotted.startswith("kernel.")))] = value
-    return wishes
+        options, dotted = owned(key)
+        options.settings[tuple(dotted.split(".", 1 + dotted.startswith("kernel.")))] = value
+    return requested
 
 
 def _named(text: str, taken: dict[str, WorkloadOptions]) -> tuple[str, str]:

@@ -23,38 +23,42 @@ _COMMENTS = {
 }
 
 
-def read_model(wish: WorkloadOptions, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
+def read_model(options: WorkloadOptions, gpu: DeviceRecord | None, *, afar: bool) -> Draft:
     """`afar` is for a device that is not this machine's."""
     try:
-        given = _as_tables(wish)
+        given = _as_tables(options)
         source = Source(
-            wish.model, str(Path.cwd()), wish.inputs, given.get("args", {}), given.get("kernel")
+            options.model,
+            str(Path.cwd()),
+            options.inputs,
+            given.get("args", {}),
+            given.get("kernel"),
         )
         return inspect_model(source, gpu, afar=afar)
     except (ScheddError, tomllib.TOMLDecodeError) as error:
-        raise ScheddError(f"{wish.model}: {error}") from None
+        raise ScheddError(f"{options.model}: {error}") from None
 
 
 def workload_table(
     name: str,
-    wish: WorkloadOptions,
+    options: WorkloadOptions,
     draft: Draft,
     ask_pixels: Callable[[], str | None],
     *,
     afar: bool,
 ) -> Table:
-    table = Table(f"workloads.{name}", {("model",): wish.model}, dict(_COMMENTS), draft.guesses)
-    _add_class(table, wish, streams=draft.streams)
+    table = Table(f"workloads.{name}", {("model",): options.model}, dict(_COMMENTS), draft.guesses)
+    _add_class(table, options, streams=draft.streams)
     for input_name, spec in draft.inputs.items():
         table.values["inputs", input_name] = {"dtype": spec.dtype, "shape": spec.shape}
     table.values |= draft.settings
-    if not (draft.streams or any(key[0] == "kernel" for key in draft.settings)) or wish.pixels:
-        given = _as_tables(wish).get("image")
+    if not (draft.streams or any(key[0] == "kernel" for key in draft.settings)) or options.pixels:
+        given = _as_tables(options).get("image")
         keys = given if isinstance(given, dict) else ()
-        add_image(table, draft.inputs, keys, wish.pixels, ask_pixels)
+        add_image(table, draft.inputs, keys, options.pixels, ask_pixels)
     if afar:
         table.offers["profile",] = {"run_ms": 5}
-    for key, value in wish.settings.items():  # these replace what lies under them too
+    for key, value in options.settings.items():  # these replace what lies under them too
         for part in (table.values, table.guesses, table.offers):
             for replaced in [k for k in part if k[: len(key)] == key]:
                 if replaced != key or part is not table.values:  # that one keeps its place
@@ -63,15 +67,17 @@ def workload_table(
     return table
 
 
-def _as_tables(wish: WorkloadOptions) -> dict[str, Any]:
-    return tomllib.loads("\n".join(line(*setting) for setting in wish.settings.items()))
+def _as_tables(options: WorkloadOptions) -> dict[str, Any]:
+    return tomllib.loads("\n".join(line(*setting) for setting in options.settings.items()))
 
 
-def _add_class(table: Table, wish: WorkloadOptions, *, streams: bool) -> None:
-    rate, deadline = wish.settings.get(("rate_hz",)), wish.settings.get(("deadline_ms",))
+def _add_class(table: Table, options: WorkloadOptions, *, streams: bool) -> None:
+    rate, deadline = options.settings.get(("rate_hz",)), options.settings.get(("deadline_ms",))
     if streams:
         if rate:
-            raise ScheddError(f"{wish.model}: it streams, so it is background work: give no --rate")
+            raise ScheddError(
+                f"{options.model}: it streams, so it is background work: give no --rate"
+            )
         table.comments[()] = "It streams its answer, and pauses for critical work."
     elif all(isinstance(each, int | float | None) for each in (rate, deadline)) and (
         given := rate or deadline

@@ -5,13 +5,13 @@ import signal
 import time
 from collections.abc import Callable
 
-from schedd.cli.common.discovery import Daemon, Whereabouts, connect
+from schedd.cli.common.discovery import Daemon, Location, connect
 from schedd.client import Unavailable
 from schedd.errors import ScheddError
 from schedd.protocol.status import Reload, Status
 
 
-async def reload(where: Whereabouts, timeout_s: float, announce: Callable[[str], None]) -> Reload:
+async def reload(where: Location, timeout_s: float, announce: Callable[[str], None]) -> Reload:
     async with connect(where) as daemon:
         if daemon.client.peer_pid is not None:
             return await _reload(daemon, daemon.status.pid, timeout_s, announce)
@@ -49,11 +49,11 @@ async def _reload(
         ours = status.pid == pid and status.reload and status.reload.began_ns >= asked_ns
         return status.reload if ours else None
 
-    def settled(status: Status) -> bool:
+    def is_over(status: Status) -> bool:
         return bool(verdict(status)) or status.state in ("draining", "offline") or status.pid != pid
 
     try:
-        status = await client.wait_for(settled, timeout_s)
+        status = await client.wait_for(is_over, timeout_s)
     except Unavailable:
         raise ScheddError(
             f"no verdict came in {timeout_s:g} s, and the reload goes on: see the daemon's log"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from schedd.cli.common.discovery import Daemon, Whereabouts
+from schedd.cli.common.discovery import Daemon, Location
 from schedd.cli.submit import outputs
 from schedd.cli.submit.inputs import read_inputs
 from schedd.cli.submit.prompts import read_job
@@ -26,7 +26,7 @@ class Submission(NamedTuple):
     save_to: Path | None
 
 
-def usual_name(where: Whereabouts) -> str:
+def usual_name(where: Location) -> str:
     """The same each time, so that it counts as one source. A broker's ACL goes by the user."""
     user = where.broker.username
     return user if user and NAME.fullmatch(user) else "submit"

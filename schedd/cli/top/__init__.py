@@ -1,1 +1,1 @@
-"""`schedd top`: `watching` scrapes, `figures` does the arithmetic, `view` lays it out."""
+"""`schedd top`: `scrape` reads the metrics, `stats` does the arithmetic, `view` lays it out."""

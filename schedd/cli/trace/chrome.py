@@ -12,15 +12,15 @@ from typing import Any
 from schedd.cli.trace.spans import Life, Span, Timeline
 
 Event = dict[str, Any]
-_DEVICE, _CLEARED, _DEADLINES, _FIRST_JOBS = range(4)
-_ROW_NAMES = {_DEVICE: "device", _CLEARED: "cleared ahead", _DEADLINES: "deadlines"}
+_DEVICE, _PREEMPTED, _DEADLINES, _FIRST_JOBS = range(4)
+_ROW_NAMES = {_DEVICE: "device", _PREEMPTED: "cleared ahead", _DEADLINES: "deadlines"}
 
 
 def chrome_trace(timeline: Timeline, workloads: Sequence[str]) -> dict[str, Any]:
     seen = (life.workload for life in timeline.lives)
     events: list[Event] = []
     ids = itertools.count(1)  # no two processes or threads may share one
-    for workload in dict.fromkeys([*workloads, *seen, *timeline.clearings]):
+    for workload in dict.fromkeys([*workloads, *seen, *timeline.preemptions]):
         pid = next(ids)
         drawn = list(_Drawing(timeline).workload(workload))
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": workload}})
@@ -40,8 +40,8 @@ class _Drawing:
         timeline = self._timeline
         for span, lives in sorted(timeline.on_device.get(name, {}).items()):
             yield from self._slice(_DEVICE, span, jobs=", ".join(life.label for life in lives))
-        for span in timeline.clearings.get(name, []):
-            yield from self._slice(_CLEARED, span)
+        for span in timeline.preemptions.get(name, []):
+            yield from self._slice(_PREEMPTED, span)
         for row, life in _in_rows([life for life in timeline.lives if life.workload == name]):
             yield from self._job(_FIRST_JOBS + row, life)
 

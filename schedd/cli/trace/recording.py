@@ -1,4 +1,4 @@
-"""Fetches a stretch of a daemon's journal."""
+"""Fetches an interval of a daemon's journal."""
 
 import asyncio
 from typing import NamedTuple

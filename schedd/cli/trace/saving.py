@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from schedd.cli.common import files
-from schedd.cli.common.discovery import Whereabouts, connect
+from schedd.cli.common.discovery import Location, connect
 from schedd.cli.common.endpoint import Endpoint
 from schedd.cli.trace.chrome import chrome_trace
 from schedd.cli.trace.recording import record_last, record_next
@@ -16,7 +16,7 @@ from schedd.cli.trace.summary import summarize
 
 
 async def save_trace(
-    where: Whereabouts, metrics: str | None, seconds: float, path: Path | None, *, ahead: bool
+    where: Location, metrics: str | None, seconds: float, path: Path | None, *, ahead: bool
 ) -> dict[str, Any]:
     """Gives a summary of it."""
     path = path or Path(f"trace-{where.node}-{time.strftime('%Y%m%d-%H%M%S')}.json")

@@ -1,4 +1,4 @@
-"""Reads the journal's moments as jobs and stretches of time. Pure."""
+"""Reads the journal's moments as jobs and spans of time. Pure."""
 
 import bisect
 from collections import Counter, defaultdict
@@ -50,7 +50,7 @@ class Timeline:
         """The running time of the `external` workloads is called a hold."""
         self.start_ns, self.end_ns = recording.start_ns, recording.end_ns
         self.lives = [life for life in _lives(recording, external) if life.end_ns >= self.start_ns]
-        self.clearings = _clearings(recording)
+        self.preemptions = _early_preemptions(recording)
         # The jobs of a batch share their spans.
         self.on_device: dict[str, dict[Span, list[Life]]] = defaultdict(dict)
         for life in self.lives:
@@ -117,7 +117,7 @@ def _lives(recording: Recording, external: Collection[str]) -> list[Life]:
     return lives
 
 
-def _clearings(recording: Recording) -> dict[str, list[Span]]:
+def _early_preemptions(recording: Recording) -> dict[str, list[Span]]:
     spans: dict[str, list[Span]] = defaultdict(list)
     since: dict[str, int] = {}
     ending = [(recording.end_ns, "reopen", w, None) for w in {e[2] for e in recording.entries}]

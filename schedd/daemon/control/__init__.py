@@ -1,1 +1,1 @@
-"""Gathers what admission needs, from the device or from records, and asks it."""
+"""Finds what the device offers, profiles and admits the workloads, and puts them in force."""

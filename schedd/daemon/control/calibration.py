@@ -63,7 +63,7 @@ class Calibration:
         """Its profile, with every series taken once more."""
         name = workload.name
         log.info("%s: timing it again before anything is refused", name)
-        # One that serves may have no room for a copy, or for a trial job, and is none the worse.
+        # One that serves may have no room for a copy or a profiling job, and keeps its profile.
         with contextlib.suppress(*[WorkloadError] if serving else []):
             profile = await self._take(workload, profile, _series(profile))
             await self._save(*await asyncio.to_thread(self._identify, workload), name, profile)
@@ -74,7 +74,7 @@ class Calibration:
         series, neighbours = _series(profile), self._supply.neighbours(workload.partition)
         for kind in wanted:
             timed, aggressors = workload, list[Workload]()
-            # Trial jobs would cost one that serves as critical its deadlines, so a copy gets them.
+            # Profiling would cost a serving critical workload its deadlines, so a copy is timed.
             if workload.critical or kind == _CONTENDED:
                 beside = neighbours if kind == _CONTENDED else ()
                 timed, aggressors = await self._stage(workload.name, beside, workload.critical)

@@ -20,10 +20,10 @@ class Deployment:
         workers: WorkerManager,
     ) -> None:
         self.admission, self.config, self.workloads = admission, admission.config, workloads
-        self.is_taken_out, self.restarts = workers.is_taken_out, workers.restarts
+        self.is_quarantined, self.restarts = workers.is_quarantined, workers.restarts
         self._profiles = {w: profiles[w] for w in workloads.values() if w in profiles}
         self._observed_ms: dict[str, float] = {}
-        self._take_stock(admission.ledger)
+        self._recompute(admission.ledger)
 
     def relocate(self, partitions: Mapping[str, Partition]) -> None:
         """The same layout, made again."""
@@ -31,8 +31,8 @@ class Deployment:
         capacities = {n: replace(c, partition=partitions[n]) for n, c in supply.capacities.items()}
         self.admission = replace(self.admission, supply=replace(supply, capacities=capacities))
 
-    def review(self) -> bool:
-        """Redoes the sums with the times that jobs take now. True if a promise broke or mended.
+    def recheck_admission(self) -> bool:
+        """Repeats the analysis with the times that jobs take now. True if `violations` changed.
 
         Headroom is there to be used up, so a promise holds for as long as it would without any.
         """
@@ -46,13 +46,13 @@ class Deployment:
         }
         if observed_ms == self._observed_ms:
             return False
-        self._observed_ms, before = observed_ms, self.broken
+        self._observed_ms, before = observed_ms, self.violations
         now = [replace(d, observed_ms=observed_ms.get(name, 0)) for name, d in demands.items()]
         if observed_ms:
-            self._take_stock(Schedulability(self.config, self.admission.supply, now, headroom=0))
+            self._recompute(Schedulability(self.config, self.admission.supply, now, headroom=0))
         else:
-            self._take_stock(self.admission.ledger)
-        return self.broken.keys() != before.keys()
+            self._recompute(self.admission.ledger)
+        return self.violations.keys() != before.keys()
 
     def slowdown(self, workload: Workload) -> float | None:
         """Its recent run time against that which was profiled, alone and at the same pace."""
@@ -64,8 +64,10 @@ class Deployment:
         )
         return workload.runs.typical_ns / 1e6 / solo.typical_ms
 
-    def _take_stock(self, ledger: Schedulability) -> None:
+    def _recompute(self, ledger: Schedulability) -> None:
         self.uses = {name: ledger.uses(name) for name in self.admission.supply.capacities}
         responses = [(demand, ledger.response(demand)) for demand in ledger.demands]
         self.predicted_ms = {d.name: response.total_ms for d, response in responses if response}
-        self.broken = {d.name: late for d, response in responses if (late := lateness(d, response))}
+        self.violations = {
+            d.name: late for d, response in responses if (late := lateness(d, response))
+        }

@@ -84,7 +84,7 @@ def survey_record(config: Config, record: DeviceRecord) -> Supply:
         return _whole_or_green(record, lay_out(config, {}, ()))
     state = freshly_booted(record)
     profiles = {
-        n: slot.profile for n, slot in planner.plan(state, config.partitions).layout.items()
+        n: placed.profile for n, placed in planner.plan(state, config.partitions).layout.items()
     }
     apart = not thor.is_thor(record.device_name)
     instances = {n: Instance("", p.name, p.graphics, apart) for n, p in profiles.items()}
@@ -113,10 +113,10 @@ def with_sms_seen(supply: Supply, sms: Mapping[str, int]) -> Supply:
 
 def _whole_or_green(gpu: DeviceRecord, partitions: Mapping[str, Partition]) -> Supply:
     sms = dict.fromkeys(partitions, gpu.sm_count)
-    if wants := {name: p.want for name, p in partitions.items() if p.want}:
+    if requests := {name: p.sm_request for name, p in partitions.items() if p.sm_request}:
         group = gpu.sm_group or (2 if gpu.integrated and not gpu.mig_profile else _USUAL_SM_GROUP)
         groups, remainder = divmod(gpu.sm_count, group)
-        for name, share in share_sms(wants, groups, group, remainder).items():
+        for name, share in share_sms(requests, groups, group, remainder).items():
             sms[name] = len(share.groups) * group + remainder * share.with_remainder
     pool = _pool(WHOLE, gpu)
     capacities = {name: _capacity(gpu, p, sms[name], pool) for name, p in partitions.items()}

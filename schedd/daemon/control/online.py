@@ -32,24 +32,24 @@ _NO_TIME = Times(1e-3, 1e-3)
 
 class AdmissionResult(NamedTuple):
     admission: Admission
-    models: Mapping[str, Workload]  # warm, and on their trial terms unless they already serve
+    models: Mapping[str, Workload]  # warm, but reserved only for profiling unless they serve
 
 
 class OnlineAdmission:
-    """Leaves `serving` as it is. The caller adopts the result, or has the fleet drop it."""
+    """Leaves `serving` as it is. The caller adopts the result, or stops its workers."""
 
     def __init__(
         self,
         config: Config,
         supply: Supply,
         driver: Driver,
-        fleet: WorkerManager,
+        workers: WorkerManager,
         serving: Mapping[str, Workload],
         profiles: MutableMapping[Workload, Profile],
     ) -> None:
         self._config = config
         self._supply = supply
-        self._fleet = fleet
+        self._workers = workers
         self._profiles = profiles  # as measured, which outlast this for the workloads that do
         self._serving = serving.values()
         self._profiler = Profiler(driver)
@@ -60,14 +60,14 @@ class OnlineAdmission:
 
     async def run(self) -> AdmissionResult:
         with contextlib.closing(self._profiler):
-            return await self._settle()
+            return await self._place_and_admit()
 
-    async def _settle(self) -> AdmissionResult:
+    async def _place_and_admit(self) -> AdmissionResult:
         config = self._config
         self._unfit = await asyncio.to_thread(unfit, config, self._supply)
         partitions = self._supply.partitions
-        settled = {w.name: home for w in self._serving if (home := w.partition) in partitions}
-        placement = first = place(config, partitions, settled)
+        current = {w.name: home for w in self._serving if (home := w.partition) in partitions}
+        placement = first = place(config, partitions, current)
         # A move rests on an estimate, so the model is loaded and timed again where it went.
         for _ in range(_ROUNDS + len(config.workloads)):
             placement = {name: home for name, home in placement.items() if name not in self._unfit}
@@ -153,7 +153,7 @@ class OnlineAdmission:
         self, placement: Mapping[str, str], aggressors: Collection[str] = (), twin: str = ""
     ) -> tuple[dict[str, Workload], list[WorkloadError]]:
         config, partitions = self._config, self._supply.partitions
-        if any(partition.want for partition in partitions.values()):
+        if any(partition.sm_request for partition in partitions.values()):
             aggressors = partitions  # they cannot join the one green process later
         models = {
             n: (config.workloads[n], p) for n, p in placement.items() if config.workloads[n].model
@@ -162,10 +162,8 @@ class OnlineAdmission:
         if twin:
             alone = config.workloads[twin].model_copy(update={"group": None})
             models[_twin_of(twin)] = alone, placement[twin]
-        assignments = assign(config, partitions, models)
-        return await self._fleet.ensure(
-            assignments, config.supervision, self._serving, self._optional
-        )
+        specs = assign(config, partitions, models)
+        return await self._workers.ensure(specs, config.supervision, self._serving, self._optional)
 
 
 def _as_loaded(config: WorkloadConfig, workload: Workload) -> WorkloadConfig:

@@ -35,17 +35,17 @@ def plan(
     partitions = find_partitions(config)
     with gpu_lock_if_free(config.device.gpu_index) as free:
         if free:
-            return uvloop.run(_rehearse(config, survey(config, partitions, measure=True)))
+            return uvloop.run(_admit_online(config, survey(config, partitions, measure=True)))
         log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
         supply = survey(config, partitions, measure=False)
         return admit_offline(config, supply, find_faults(config, False))
 
 
-async def _rehearse(config: Config, supply: Supply) -> Admission:
+async def _admit_online(config: Config, supply: Supply) -> Admission:
     driver = Driver(LoopClock())
     driver.post(Configured(config, supply))
-    fleet = WorkerManager(driver)
+    workers = WorkerManager(driver)
     try:
-        return (await OnlineAdmission(config, supply, driver, fleet, {}, {}).run()).admission
+        return (await OnlineAdmission(config, supply, driver, workers, {}, {}).run()).admission
     finally:
-        await fleet.keep_only([], drain_s=0)
+        await workers.keep_only([], drain_s=0)

@@ -1,4 +1,4 @@
-"""Puts a config in force, or leaves the old one serving. Start-up is a rollout from nothing."""
+"""Puts a config in force, or leaves the old one serving. Start-up is a reload from nothing."""
 
 import asyncio
 import logging
@@ -30,25 +30,25 @@ from schedd.scheduler.reservation import reservations_of
 from schedd.scheduler.workload import ModelInfo, Workload
 
 log = logging.getLogger(__name__)
-_WITHDRAWN = Failure("refused", Reason.DRAINING, "its workload is no longer served")
+_REMOVED = Failure("refused", Reason.DRAINING, "its workload is no longer served")
 
 
 class Reconciler:
     def __init__(
         self,
         driver: Driver,
-        doors: Frontends,
+        frontends: Frontends,
         metrics: Metrics,
         on_change: Callable[[], None],
     ) -> None:
         self.deployment: Deployment | None = None
         self._driver = driver
-        self._doors = doors
+        self._frontends = frontends
         self._metrics = metrics
         self._on_change = on_change
-        self._fleet = WorkerManager(driver, on_change=on_change)
+        self._workers = WorkerManager(driver, on_change=on_change)
         self._profiles = weakref.WeakKeyDictionary[Workload, Profile]()
-        self._external: set[Workload] = set()  # those with no crew to see their jobs out
+        self._external: set[Workload] = set()  # those with no supervisor to drain them
 
     @property
     def serving(self) -> Mapping[str, Workload]:
@@ -56,28 +56,28 @@ class Reconciler:
 
     async def deploy(self, config: Config, supply: Supply) -> None:
         """Changes nothing that serves until the whole config is warm and admitted."""
-        # Trials need rules for the new partitions, while those that serve keep the old ones.
+        # Profiling needs rules for the new partitions, while those that serve keep the old ones.
         self._driver.post(
             events.Configured(self.deployment.config if self.deployment else config, supply)
         )
         try:
-            rehearsal = OnlineAdmission(
-                config, supply, self._driver, self._fleet, self.serving, self._profiles
+            online = OnlineAdmission(
+                config, supply, self._driver, self._workers, self.serving, self._profiles
             )
-            rehearsed = await rehearsal.run()
-            if rehearsed.admission.blocked:
-                raise ScheddError(rehearsed.admission.blocked)
-            await self._doors.prepare_for(config, rehearsed.models)
+            result = await online.run()
+            if result.admission.blocked:
+                raise ScheddError(result.admission.blocked)
+            await self._frontends.prepare_for(config, result.models)
         except Exception:
             if old := self.deployment:
                 self._driver.post(events.Configured(old.config, old.admission.supply))
-            await self.tidy()
+            await self.garbage_collect()
             raise
 
-        deployment = self._adopt(rehearsed)
-        self._fleet.supervise(config.supervision)
+        deployment = self._adopt(result)
+        self._workers.supervise(config.supervision)
         self._metrics.apply_deployment(deployment)
-        self._doors.apply_deployment(deployment)
+        self._frontends.apply_deployment(deployment)
         self.deployment = deployment
 
     def _adopt(self, result: AdmissionResult) -> Deployment:
@@ -97,25 +97,25 @@ class Reconciler:
         self._driver.post(
             events.Configured(admission.config, admission.supply, reservations, replaced)
         )
-        return Deployment(admission, workloads, self._profiles, self._fleet)
+        return Deployment(admission, workloads, self._profiles, self._workers)
 
-    async def reload(self, config: Config, hands: MigApplier | None = None) -> None:
-        """`hands` have the right to change MIG, should the daemon lack it."""
+    async def reload(self, config: Config, applier: MigApplier | None = None) -> None:
+        """`applier` has the right to change MIG, should the daemon lack it."""
         assert self.deployment is not None
         self.deployment.config.check_reloadable(config)
         config.check_has_workloads()
-        if hands:
-            hands.check(config.partitions)
+        if applier:
+            applier.check(config.partitions)
         if config.device.split == "mig" and config.device.gpu_index is not None:
             gpu, ours = Gpu.of(config), {child.pid for child in psutil.Process().children(True)}
             if change := await asyncio.to_thread(diff_layout, gpu, config.partitions, ours):
-                hands = hands or LocalMigApplier(gpu, change.before, config.partitions)
-                hands.check(config.partitions)
-                await self._change_mig(config, change, hands)
+                applier = applier or LocalMigApplier(gpu, change.before, config.partitions)
+                applier.check(config.partitions)
+                await self._change_mig(config, change, applier)
                 return
         await self._deploy_in_place(config)
 
-    async def tidy(self) -> None:
+    async def garbage_collect(self) -> None:
         """Lets go of all that is not in force, once it has answered its jobs."""
         await self._keep_only(set(self.serving.values()), DRAIN_S)
 
@@ -124,9 +124,9 @@ class Reconciler:
 
     async def _keep_only(self, workloads: set[Workload], drain_s: float) -> None:
         gone = self._external - workloads
-        await asyncio.gather(self._fleet.keep_only(workloads, drain_s), drain_jobs(gone, drain_s))
+        await asyncio.gather(self._workers.keep_only(workloads, drain_s), drain_jobs(gone, drain_s))
         for workload in gone:
-            self._driver.post(events.Detached(workload, _WITHDRAWN))
+            self._driver.post(events.Detached(workload, _REMOVED))
         self._external -= gone
 
     async def _deploy_in_place(self, config: Config) -> None:
@@ -136,7 +136,7 @@ class Reconciler:
         partitions = await asyncio.to_thread(find_partitions, config)
         await self.deploy(config, await asyncio.to_thread(survey_again, config, partitions, before))
 
-    async def _change_mig(self, config: Config, change: Change, hands: MigApplier) -> None:
+    async def _change_mig(self, config: Config, change: Change, applier: MigApplier) -> None:
         assert self.deployment is not None
         touched = [
             name
@@ -144,17 +144,17 @@ class Reconciler:
             if partition.instance and partition.instance.uuid in change.disturbed
         ]
         log.info("the MIG layout changes; draining %s", ", ".join(touched) or "nothing")
-        await self._fleet.vacate(touched, "its partition is being changed")
+        await self._workers.drain(touched, "its partition is being changed")
         applied = False
         try:
-            await hands.apply()
+            await applier.apply()
             applied = True
             await self._deploy_in_place(config)
         except Exception as error:
             try:
                 if applied:
-                    await hands.undo()
-                await self._move_back(self.deployment)
+                    await applier.undo()
+                await self._uncordon(self.deployment)
             except ScheddError as stuck:
                 raise ScheddError(
                     f"{error}\nThe old layout is not back, so nothing runs on "
@@ -162,9 +162,9 @@ class Reconciler:
                 ) from None
             raise
 
-    async def _move_back(self, deployment: Deployment) -> None:
+    async def _uncordon(self, deployment: Deployment) -> None:
         """Instances that were made again may have other UUIDs."""
         config = deployment.config
         partitions = await asyncio.to_thread(find_partitions, config)
         deployment.relocate(partitions)
-        self._fleet.move_back({n: cuda_environment(config, p) for n, p in partitions.items()})
+        self._workers.uncordon({n: cuda_environment(config, p) for n, p in partitions.items()})

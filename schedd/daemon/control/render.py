@@ -32,7 +32,7 @@ def as_json(admission: Admission) -> dict[str, Any]:
 
     def verdict(name: str) -> dict[str, Any]:
         if refusal := admission.refused.get(name):
-            return {"admitted": False, "reason": refusal.reason, "ways_out": refusal.ways_out}
+            return {"admitted": False, "reason": refusal.reason, "ways_out": refusal.suggestions}
         demand = admission.admitted[name]
         response = ledger.response(demand)
         return {
@@ -71,7 +71,7 @@ def as_text(admission: Admission) -> Iterator[str]:
     for name, workload in config.workloads.items():
         if refusal := admission.refused.get(name):
             yield f"\n{name}: {'REFUSED' if workload.required else 'left out'}\n  {refusal.reason}"
-            yield from (f"  would pass with {way}" for way in refusal.ways_out)
+            yield from (f"  would pass with {change}" for change in refusal.suggestions)
             continue
         demand = admission.admitted[name]
         yield f"\n{name}: admitted on {demand.partition}, {workload.class_}"

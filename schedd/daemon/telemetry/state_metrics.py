@@ -18,7 +18,7 @@ def _seconds(ms: float | None) -> float | None:
 # A name that ends in _total is a counter's. A reading of None leaves the series out.
 _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
     "workload_ready": ("1 while it can take jobs.", lambda _, w: not w.unready_because),
-    "workload_taken_out": ("1 while it rests for failing.", lambda d, w: d.is_taken_out(w)),
+    "workload_taken_out": ("1 while it rests for failing.", lambda d, w: d.is_quarantined(w)),
     "jobs_waiting": ("Jobs in its queue.", lambda _, w: len(w.waiting)),
     "deadline_seconds": ("Its deadline.", lambda _, w: _seconds(w.reservation.config.deadline_ms)),
     "predicted_latency_seconds": (
@@ -31,7 +31,7 @@ _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
     ),
     "promise_kept": (
         "1 while its worst latency is within its deadline.",
-        lambda d, w: w.name not in d.broken if w.name in d.predicted_ms else None,
+        lambda d, w: w.name not in d.violations if w.name in d.predicted_ms else None,
     ),
     "slowdown_ratio": ("Its recent run time over its run time alone.", Deployment.slowdown),
     "bandwidth_limit_bytes_per_second": (

@@ -59,11 +59,11 @@ def shortfalls(new: Deployment, old: Deployment | None) -> Iterator[str]:
         was, now = old.config.workloads[name], new.config.workloads.get(name)
         if not (now and now.critical):
             yield f"{name}: its promise ends, as it is {'not critical' if now else 'removed'}"
-        elif name in new.predicted_ms and (changes := ", ".join(_weaker_terms(was, now))):
+        elif name in new.predicted_ms and (changes := ", ".join(_weakened_keys(was, now))):
             yield f"{name}: its promise is weaker: {changes}"
 
 
-def _weaker_terms(was: WorkloadConfig, now: WorkloadConfig) -> Iterator[str]:
+def _weakened_keys(was: WorkloadConfig, now: WorkloadConfig) -> Iterator[str]:
     """A promise is a deadline, which is kept for jobs that come as declared."""
     for key, weaker in _WEAKER.items():
         before, after = getattr(was, key), getattr(now, key)
@@ -92,7 +92,7 @@ def _execution(workload: Workload) -> Execution | None:
     how = workload.model.execution
     if how is None or workload.reservation.preemptible:
         return how
-    note = how.note if how.launch == "eager" and how.sms else None  # others are about pausing
+    note = how.note if how.launch == "eager" and how.sms else None  # others are about preemption
     return replace(how, pausing="none", pause_points=None, blocking_ms=None, note=note)
 
 
@@ -122,14 +122,14 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
     if (workload := deployment.workloads.get(name)) is None:
         return replace(status, problem=f"left out: {deployment.admission.refused[name]}")
     predicted_ms = deployment.predicted_ms.get(name)
-    unkept = deployment.broken.get(name) or why_no_promise(name, deployment)
+    unkept = deployment.violations.get(name) or why_no_promise(name, deployment)
     return replace(
         status,
         ready=not workload.unready_because,
         partition=workload.partition,
         run_ms=round(workload.runs.typical_ns / 1e6, 3),
         predicted_ms=round(predicted_ms, 3) if predicted_ms and predicted_ms < math.inf else None,
-        promise_kept=name not in deployment.broken if predicted_ms else None,
+        promise_kept=name not in deployment.violations if predicted_ms else None,
         inputs=workload.model.signature.inputs,
         sizes=workload.model.signature.sizes,
         stateful=bool(config.state),
@@ -138,5 +138,5 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
         execution=_execution(workload),
         worker_pid=workload.model.worker_pid if workload.executor else None,
         problem=workload.unready_because or unkept,
-        taken_out=deployment.is_taken_out(workload),
+        taken_out=deployment.is_quarantined(workload),
     )

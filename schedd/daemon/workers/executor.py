@@ -14,7 +14,18 @@ from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
 from schedd.worker import messages
-from schedd.worker.messages import Answer, Done, Expect, Failed, Load, Part, Ready, Run, Stage, Warm
+from schedd.worker.messages import (
+    Answer,
+    Done,
+    Failed,
+    Load,
+    Part,
+    Prewake,
+    Ready,
+    Run,
+    Stage,
+    Warm,
+)
 from schedd.worker.slot import ControlWords, Slot, new_slot_file
 
 _MOST_HINTS = 16
@@ -33,7 +44,7 @@ class WorkerExecutor(Executor):
         self._socket.setblocking(False)
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self.slot_descriptor = new_slot_file()
-        self._signals = ControlWords(self.slot_descriptor)
+        self._words = ControlWords(self.slot_descriptor)
         self._workload = workload
         self._driver = driver
         self._on_lost = on_lost
@@ -69,10 +80,10 @@ class WorkerExecutor(Executor):
         if self._by_signal:
             self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
         else:
-            self._signals.set(ControlWords.GATE, not paused)
+            self._words.set(ControlWords.GATE, not paused)
 
     def stop_stream(self) -> None:
-        self._signals.set(ControlWords.CANCEL, True)
+        self._words.set(ControlWords.CANCEL, True)
 
     def prefetch(self, job: Job) -> None:
         if self._overlaps and job.request.shared_inputs and not self._workload.busy_poll:
@@ -80,11 +91,11 @@ class WorkerExecutor(Executor):
 
     def prewake(self, spin_at_ns: float | None, until_ns: float) -> None:
         if self._workload.model.may_busy_poll:
-            self._signals.set(ControlWords.EXPECTING, True)
-            self._hint(Expect(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
+            self._words.set(ControlWords.EXPECTING, True)
+            self._hint(Prewake(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
 
     def cancel_prewake(self) -> None:
-        self._signals.set(ControlWords.EXPECTING, False)
+        self._words.set(ControlWords.EXPECTING, False)
 
     def stop_listening(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
@@ -100,7 +111,7 @@ class WorkerExecutor(Executor):
             self._slot.write(each.request.inputs, row)
         job, workload = jobs[0], self._workload
         if workload.model.streams:
-            self._signals.set(ControlWords.CANCEL, False)
+            self._words.set(ControlWords.CANCEL, False)
         command = Run(
             job.number,
             variant,
@@ -113,7 +124,7 @@ class WorkerExecutor(Executor):
         )
         self._send(command)
 
-    def _hint(self, command: Expect | Stage) -> None:
+    def _hint(self, command: Prewake | Stage) -> None:
         """Few enough that a worker which has stopped reading leaves room for a job."""
         if self._hints < _MOST_HINTS:
             self._hints += 1

@@ -1,4 +1,4 @@
-"""All the crews. Asked for a set of assignments, it starts only those that it lacks."""
+"""All the supervisors. Asked for a set of workers, it starts only those that it lacks."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -15,95 +15,101 @@ from schedd.scheduler.workload import Workload
 class WorkerManager:
     def __init__(self, driver: Driver, on_change: Callable[[], None] = lambda: None) -> None:
         self._driver, self._on_change = driver, on_change
-        self._crews: list[WorkerSupervisor] = []
+        self._supervisors: list[WorkerSupervisor] = []
 
-    def is_taken_out(self, workload: Workload) -> bool:
-        return any(workload in crew.taken_out for crew in self._crews)
+    def is_quarantined(self, workload: Workload) -> bool:
+        return any(workload in each.quarantined for each in self._supervisors)
 
     def restarts(self, workload: Workload) -> int:
         return sum(
-            c.restarts[workload.name] for c in self._crews if workload in c.workloads.values()
+            s.restarts[workload.name] for s in self._supervisors if workload in s.workloads.values()
         )
 
     async def ensure(
         self,
-        assignments: Sequence[WorkerSpec],
+        specs: Sequence[WorkerSpec],
         rules: SupervisionConfig,
         serving: Collection[Workload] = (),
         optional: Collection[str] = (),
     ) -> tuple[dict[str, Workload], list[WorkloadError]]:
-        """Other crews are stopped first, for their memory, unless they are serving.
+        """Other workers are stopped first, for their memory, unless they are serving.
 
-        A crew with a model that is down does not count, so that model gets a fresh start beside it.
+        One with a model that is down does not count, so that model gets a fresh start beside it.
         Nor does one whose models' files have changed.
         Models load side by side, but warm one at a time, since that times their kernels.
-        An `optional` model's failure is returned, and costs only its own crew. Others are raised.
+        An `optional` model's failure is returned, and costs only its worker. Others are raised.
         """
-        whole = [crew for crew in self._crews if all(w.executor for w in crew.workloads.values())]
-        wanted = [crew for crew in whole if any(map(crew.assignment.is_like, assignments))]
-        kept = [crew for crew in wanted if not await crew.changed_files(crew.workloads)]
+        healthy = [
+            each for each in self._supervisors if all(w.executor for w in each.workloads.values())
+        ]
+        wanted = [each for each in healthy if any(map(each.spec.is_like, specs))]
+        kept = [each for each in wanted if not await each.changed_files(each.workloads)]
         await self.keep_only([*serving, *_workloads_of(kept).values()])
-        known = [crew.assignment for crew in kept]
+        known = [each.spec for each in kept]
         new = [
             WorkerSupervisor(self._driver, self._on_change, a, rules)
-            for a in assignments
+            for a in specs
             if a not in known
         ]
-        self._crews += new
+        self._supervisors += new
         failures = []
 
-        async def attempt(crew: WorkerSupervisor, step: Callable[[], Awaitable[object]]) -> bool:
+        async def attempt(each: WorkerSupervisor, step: Callable[[], Awaitable[object]]) -> bool:
             try:
                 await step()
             except WorkloadError as error:
                 if error.name not in optional:
                     raise
                 failures.append(error)
-                await crew.stop()
+                await each.stop()
                 return False
             return True
 
         try:
             async with asyncio.TaskGroup() as group:
-                loaded = {crew: group.create_task(attempt(crew, crew.load)) for crew in new}
+                loaded = {each: group.create_task(attempt(each, each.load)) for each in new}
         except* (ScheddError, OSError) as errors:
             raise ScheddError("\n".join(map(str, errors.exceptions))) from None
-        for crew in new:
-            if loaded[crew].result() and await attempt(crew, crew.warm):
-                crew.keep(rules)
-                kept.append(crew)
+        for each in new:
+            if loaded[each].result() and await attempt(each, each.warm):
+                each.supervise(rules)
+                kept.append(each)
         return _workloads_of(kept), failures
 
     def supervise(self, rules: SupervisionConfig) -> None:
-        """By these rules, and the terms that the workloads now have."""
-        for crew in self._crews:
-            crew.keep(rules)
+        """By these rules, and the reservations that the workloads now have."""
+        for each in self._supervisors:
+            each.supervise(rules)
 
     async def keep_only(self, workloads: Collection[Workload], drain_s: float = DRAIN_S) -> None:
-        """Stops every other crew, once it has answered the jobs that it holds."""
-        spare = [crew for crew in self._crews if set(workloads).isdisjoint(crew.workloads.values())]
+        """Stops every other worker, once it has answered the jobs that it holds."""
+        unwanted = [
+            each for each in self._supervisors if set(workloads).isdisjoint(each.workloads.values())
+        ]
 
-        async def retire(crew: WorkerSupervisor) -> None:
-            await drain_jobs(crew.workloads.values(), drain_s)
-            await crew.stop()
-            self._crews.remove(crew)
+        async def retire(each: WorkerSupervisor) -> None:
+            await drain_jobs(each.workloads.values(), drain_s)
+            await each.stop()
+            self._supervisors.remove(each)
 
-        await asyncio.gather(*map(retire, spare))
+        await asyncio.gather(*map(retire, unwanted))
 
-    async def vacate(self, partitions: Collection[str], why: str) -> None:
+    async def drain(self, partitions: Collection[str], why: str) -> None:
         """Takes the workers off these partitions, once they have answered their jobs."""
-        await asyncio.gather(*(c.park(why) for c in self._crews if _home(c) in partitions))
+        await asyncio.gather(
+            *(s.suspend(why) for s in self._supervisors if _partition_of(s) in partitions)
+        )
 
-    def move_back(self, environments: Mapping[str, Mapping[str, str]]) -> None:
-        """Starts the workers again that `vacate` stopped, each with its partition's environment."""
-        for crew in self._crews:
-            if crew.parked:
-                crew.resume(environments[_home(crew)])
-
-
-def _home(crew: WorkerSupervisor) -> str:
-    return next(iter(crew.assignment.loads.values())).partition
+    def uncordon(self, environments: Mapping[str, Mapping[str, str]]) -> None:
+        """Starts the workers again that `drain` stopped, each with its partition's environment."""
+        for each in self._supervisors:
+            if each.suspended:
+                each.resume(environments[_partition_of(each)])
 
 
-def _workloads_of(crews: Sequence[WorkerSupervisor]) -> dict[str, Workload]:
-    return {name: workload for crew in crews for name, workload in crew.workloads.items()}
+def _partition_of(each: WorkerSupervisor) -> str:
+    return next(iter(each.spec.loads.values())).partition
+
+
+def _workloads_of(supervisors: Sequence[WorkerSupervisor]) -> dict[str, Workload]:
+    return {name: workload for each in supervisors for name, workload in each.workloads.items()}

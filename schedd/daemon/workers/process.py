@@ -29,41 +29,39 @@ _CORES_TO_SPARE = 4  # with fewer, polling would take the one that a client or t
 
 
 class WorkerProcess(Executor):
-    def __init__(
-        self, assignment: WorkerSpec, workloads: Mapping[str, Workload], driver: Driver
-    ) -> None:
-        self._assignment = assignment
+    def __init__(self, spec: WorkerSpec, workloads: Mapping[str, Workload], driver: Driver) -> None:
+        self._spec = spec
         self._driver = driver
         self._process: processes.Child | None = None
         self._lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._channels: Mapping[Workload, WorkerExecutor] = {
+        self._executors: Mapping[Workload, WorkerExecutor] = {
             w: WorkerExecutor(w, driver, self._lose, self._send_signal) for w in workloads.values()
         }
         self.suspects: set[Workload] = set()  # those at work when it was lost
 
     async def load(self) -> None:
-        pairs = [(c.far_end.fileno(), c.slot_descriptor) for c in self._channels.values()]
-        setup = WorkerSetup(pairs, self._assignment.cores, self._assignment.green)
+        pairs = [(e.far_end.fileno(), e.slot_descriptor) for e in self._executors.values()]
+        setup = WorkerSetup(pairs, self._spec.cores, self._spec.green)
         self._process = processes.Child(
             MODULE,
             msgspec.json.encode(setup).decode(),
             fds=[descriptor for pair in pairs for descriptor in pair],
-            env=self._assignment.environment,
+            env=self._spec.environment,
             on_death=signal.SIGKILL if setup.cores else signal.SIGTERM,  # to open its gates
         )
         self._exit_watch = asyncio.create_task(self._notice_exit(self._process))
-        for channel in self._channels.values():
-            channel.far_end.close()
-        for workload in self._channels:
-            await self._ask(workload, self._assignment.loads[workload.name])
+        for executor in self._executors.values():
+            executor.far_end.close()
+        for workload in self._executors:
+            await self._ask(workload, self._spec.loads[workload.name])
 
     async def warm(self) -> dict[Workload, ModelInfo]:
-        return {w: self._describe(w, await self._ask(w, Warm())) for w in self._channels}
+        return {w: self._describe(w, await self._ask(w, Warm())) for w in self._executors}
 
     def attach(self, models: Mapping[Workload, ModelInfo]) -> None:
         """All at once, when all are warm: a capture would disturb its neighbour's jobs."""
         for workload, model in models.items():
-            self._driver.post(events.Attached(workload, model, self._channels[workload]))
+            self._driver.post(events.Attached(workload, model, self._executors[workload]))
 
     async def watch(self) -> None:
         """Returns once the process is of no more use, with its jobs answered."""
@@ -82,15 +80,15 @@ class WorkerProcess(Executor):
                 await asyncio.wait([asyncio.create_task(self._process.wait())], timeout=1)
             await self._process.stop(_STOP_GRACE_S)
             cause = cause or processes.describe_exit(await self._process.wait())
-        for channel in self._channels.values():
-            channel.close()
-        self._channels = {}
+        for executor in self._executors.values():
+            executor.close()
+        self._executors = {}
         return f"its worker {cause}"
 
     def _describe(self, workload: Workload, ready: Answer) -> ModelInfo:
         assert isinstance(ready, Ready) and self._process is not None
-        batches, cores = self._assignment.loads[workload.name].batches, os.sched_getaffinity(0)
-        self._channels[workload].attach(ready, batches[-1])
+        batches, cores = self._spec.loads[workload.name].batches, os.sched_getaffinity(0)
+        self._executors[workload].attach(ready, batches[-1])
         return ModelInfo(
             ready.signature,
             ready.outputs,
@@ -101,14 +99,14 @@ class WorkerProcess(Executor):
             slowest=ready.slowest,
             can_pause=ready.execution.pausing in ("gates", "host", "signal"),
             blocking_ms=ready.usual_blocking_ms or ready.execution.blocking_ms,
-            may_busy_poll=not self._assignment.cores and len(cores) >= _CORES_TO_SPARE,
+            may_busy_poll=not self._spec.cores and len(cores) >= _CORES_TO_SPARE,
             execution=ready.execution,
             profile=ready.profile,
             worker_pid=self._process.pid,
         )
 
     async def _ask(self, workload: Workload, command: Load | Warm) -> Answer:
-        asking = asyncio.ensure_future(self._channels[workload].ask(command))
+        asking = asyncio.ensure_future(self._executors[workload].ask(command))
         either: list[asyncio.Future[Any]] = [asking, self._lost]
         self.suspects = {workload}
         self._driver.post(events.Loading(self, workload.partition))
@@ -121,7 +119,7 @@ class WorkerProcess(Executor):
         if isinstance(answer, GatesBroken):
             raise GatesUnusable(answer.detail)
         if isinstance(answer, Failed):
-            model = self._assignment.loads[workload.name].source.model
+            model = self._spec.loads[workload.name].source.model
             raise ScheddError(f"workloads.{workload.name}: {model}: {answer.detail}")
         self.suspects = set()
         return answer
@@ -129,7 +127,7 @@ class WorkerProcess(Executor):
     def _look_for_hangs(self, before: Mapping[Job, float], away_ns: float) -> dict[Job, float]:
         """While the daemon was away it could read no answer, so that time is excused too."""
         excused, now = {}, time.monotonic_ns()
-        for workload in self._channels:
+        for workload in self._executors:
             if job := workload.running:
                 run_ns, limit_s = job.run_ns(now), _hang_limit_s(workload)
                 excused[job] = min(max(before.get(job, 0), job.progress_ns) + away_ns, run_ns)
@@ -146,21 +144,21 @@ class WorkerProcess(Executor):
 
     def set_paused(self, paused: bool) -> None:
         """While it loads."""
-        if self._assignment.cores:
+        if self._spec.cores:
             self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
         else:
-            for channel in self._channels.values():
-                channel.set_paused(paused)
+            for executor in self._executors.values():
+                executor.set_paused(paused)
 
     def _lose(self, cause: str | None, culprit: Workload | None = None) -> None:
         if self._lost.done():
             return
-        at_work = {workload for workload in self._channels if workload.running}
+        at_work = {workload for workload in self._executors if workload.running}
         self.suspects |= {culprit} if culprit else at_work
         self._lost.set_result(cause)
         failure = Failure("failed", Reason.WORKER_LOST, f"its worker {cause or 'ended'}")
-        for workload, channel in self._channels.items():
-            channel.stop_listening()
+        for workload, executor in self._executors.items():
+            executor.stop_listening()
             self._driver.post(events.Detached(workload, failure))
 
     def _send_signal(self, number: signal.Signals) -> None:

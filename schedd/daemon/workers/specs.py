@@ -58,12 +58,14 @@ def assign(
     models: Mapping[str, tuple[WorkloadConfig, str]],
 ) -> list[WorkerSpec]:
     """`models` gives each one's config and partition."""
-    green = {name: partition.want for name, partition in partitions.items() if partition.want}
+    green = {
+        name: partition.sm_request for name, partition in partitions.items() if partition.sm_request
+    }
     processes = defaultdict(list)
     for name, (workload, partition) in models.items():
         processes[process_of(name, workload, partitions[partition])].append(name)
 
-    assignments = []
+    specs = []
     for names in processes.values():
         home, loads = partitions[models[names[0]][1]], {}
         beside_critical = any(models[name][0].critical for name in names)
@@ -78,9 +80,9 @@ def assign(
                 source=source_of(config, workload),
                 partition=partition,
                 # Stream priority means nothing between processes.
-                gives_way=not workload.critical and bool(home.cores or len(names) > 1),
+                low_priority=not workload.critical and bool(home.cores or len(names) > 1),
                 without_gates=None if config.device.gates else "device.gates is false",
-                may_fence=beside_critical and not (workload.critical or green or home.cores),
+                may_limit_sms=beside_critical and not (workload.critical or green or home.cores),
                 batches=tuple(sorted({1, *(workload.batch or ())})),
                 state=workload.state,
                 max_states=workload.state_limit,
@@ -97,5 +99,5 @@ def assign(
             )
         elif len(names) > 1:
             environment["CUDA_DEVICE_MAX_CONNECTIONS"] = str(_HARDWARE_QUEUES)
-        assignments.append(WorkerSpec(loads, home.cores, green, environment))
-    return assignments
+        specs.append(WorkerSpec(loads, home.cores, green, environment))
+    return specs

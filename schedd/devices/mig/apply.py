@@ -49,7 +49,7 @@ def apply_layout(gpu: Gpu, partitions: Partitions | None) -> MigPlan:
         return _Change(gpu, before).carry_out(plan, partitions)
 
 
-def go_back(gpu: Gpu, before: GpuState) -> None:
+def undo_layout(gpu: Gpu, before: GpuState) -> None:
     """Undoes a change that was carried out. The new instances must be idle."""
     change = _Change(gpu, before)
     with _signals_deferred():
@@ -90,7 +90,7 @@ class _Change:
         return MigPlan(layout, self._done + restarted, plan.warnings + problems)
 
     def restart_services(self) -> list[str]:
-        """Last of all, also after a rollback: the keeper must come before the desktop."""
+        """Last of all, also after a rollback: the context holder must come before the desktop."""
         problems = []
         try:
             if thor.is_thor(self._before.name):
@@ -134,7 +134,7 @@ class _Change:
                 "partition show`, then apply or reset again, or reboot"
             )
         state_file.write(self._gpu.index, restored)
-        if self._before.host.keeper_uuid and not restored.host.keeper_uuid:
+        if self._before.host.holder_uuid and not restored.host.holder_uuid:
             log.warning("the keeper could not start again beside a busy instance")
         return _RESTORED
 
@@ -156,24 +156,24 @@ class _Change:
                 gpu.through(before, lambda route: route.enable_persistence())
             case steps.StopServices(desktop):
                 self._services.stop(desktop=desktop)
-            case steps.AwaitIdle(slots):
-                self._await_idle(slots)
-            case steps.StopKeeper(uuid):
-                systemd.stop_keeper(uuid)
+            case steps.AwaitIdle(scope):
+                self._await_idle(scope)
+            case steps.StopHolder(uuid):
+                systemd.stop_holder(uuid)
             case steps.SetMode(enabled):
                 self._set_mode(enabled)
-            case steps.DestroyCompute(slot):
-                gpu.through(before, lambda route: route.destroy_compute(self._find(slot)))
-            case steps.DestroyInstance(slot):
-                gpu.through(before, lambda route: route.destroy_instance(self._find(slot)))
-            case steps.CreateInstance(slot):
-                gpu.through(before, lambda route: route.create_instance(slot))
-            case steps.CreateCompute(slot, slices):
-                gpu.through(before, lambda route: route.create_compute(self._find(slot), slices))
-            case steps.StartKeeper(slot):
-                if not (devices := self._find(slot).devices):
+            case steps.DestroyCompute(placed):
+                gpu.through(before, lambda route: route.destroy_compute(self._find(placed)))
+            case steps.DestroyInstance(placed):
+                gpu.through(before, lambda route: route.destroy_instance(self._find(placed)))
+            case steps.CreateInstance(placed):
+                gpu.through(before, lambda route: route.create_instance(placed))
+            case steps.CreateCompute(placed, slices):
+                gpu.through(before, lambda route: route.create_compute(self._find(placed), slices))
+            case steps.StartHolder(placed):
+                if not (devices := self._find(placed).devices):
                     raise ScheddError("the driver shows no MIG device there")
-                systemd.start_keeper(devices[0].uuid)
+                systemd.start_holder(devices[0].uuid)
 
     def _set_mode(self, enabled: bool) -> None:
         blocked = self._gpu.through(self._before, lambda route: route.set_mode(enabled))
@@ -189,15 +189,15 @@ class _Change:
             raise RebootNeededError
         raise ScheddError("the driver took the request, and the mode did not change")
 
-    def _await_idle(self, slots: tuple[PlacedProfile, ...] | None) -> None:
+    def _await_idle(self, scope: tuple[PlacedProfile, ...] | None) -> None:
         give_up_at = time.monotonic() + IDLE_WAIT_S
-        while blocked := in_use(self._gpu.read(), slots):
+        while blocked := in_use(self._gpu.read(), scope):
             if time.monotonic() >= give_up_at:
                 raise ScheddError(blocked)
             time.sleep(0.25)
 
-    def _find(self, slot: PlacedProfile) -> GpuInstance:
-        if (instance := self._gpu.read().instance_at(slot)) is None:
+    def _find(self, placed: PlacedProfile) -> GpuInstance:
+        if (instance := self._gpu.read().instance_at(placed)) is None:
             raise ScheddError("the driver does not list that instance")
         return instance
 

@@ -2,6 +2,7 @@
 
 Once the 2g instance has a context, the first one on the 1g instance can hang. With this one open
 beforehand, a worker's is never the first. systemd runs it with CUDA_VISIBLE_DEVICES set.
+Unit names and messages call it the keeper.
 """
 
 import signal

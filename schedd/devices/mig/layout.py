@@ -21,7 +21,7 @@ class InstanceSpec(NamedTuple):
         return self.start is None or (placement is not None and placement.start == self.start)
 
     @property
-    def slots(self) -> list[PlacedProfile]:
+    def choices(self) -> list[PlacedProfile]:
         placements: Sequence[Placement | None] = self.profile.placements or (None,)
         return [
             PlacedProfile(self.profile, placement)
@@ -44,63 +44,63 @@ def hangs(profile: MigProfile, state: GpuState) -> bool:
 
 
 def choose_profiles(state: GpuState, partitions: Partitions) -> dict[str, InstanceSpec]:
-    wishes = {name: _wish(state, name, partition) for name, partition in partitions.items()}
-    drawing = [name for name, wish in wishes.items() if wish.profile.graphics]
+    specs = {name: _spec(state, name, partition) for name, partition in partitions.items()}
+    drawing = [name for name, spec in specs.items() if spec.profile.graphics]
     if len(drawing) > 1:
         raise ScheddError(
             f"partitions: {' and '.join(drawing)} each have a graphics profile, but graphics runs "
             f"on one partition: give the rest one of {_choices(state, graphics=False)}"
         )
     if thor.is_thor(state.name):
-        thor.check_together([wish.profile for wish in wishes.values()])
-    for profile, count in Counter(wish.profile for wish in wishes.values()).items():
+        thor.check_together([spec.profile for spec in specs.values()])
+    for profile, count in Counter(spec.profile for spec in specs.values()).items():
         if count > profile.instances:
             raise ScheddError(
                 f"partitions: {count} need {profile.name}, but {state.name} has room for "
                 f"{profile.instances}: use fewer, or mix {_choices(state)}"
             )
-    return wishes
+    return specs
 
 
-def place(state: GpuState, wishes: Mapping[str, InstanceSpec]) -> dict[str, PlacedProfile]:
+def place(state: GpuState, specs: Mapping[str, InstanceSpec]) -> dict[str, PlacedProfile]:
     """The arrangement that spares the most instances, busy ones first."""
 
-    def cost(slots: tuple[PlacedProfile, ...]) -> tuple[int, int]:
-        lost = [old for old in state.instances if not any(new.is_at(old.slot) for new in slots)]
+    def cost(wanted: tuple[PlacedProfile, ...]) -> tuple[int, int]:
+        lost = [old for old in state.instances if not any(new.is_at(old.placed) for new in wanted)]
         return sum(bool(old.processes) for old in lost), len(lost)
 
-    best = min(_arrangements([wish.slots for wish in wishes.values()]), key=cost, default=None)
+    best = min(_arrangements([spec.choices for spec in specs.values()]), key=cost, default=None)
     if best is None:
         needs = "; ".join(
-            f"{name} ({wish.profile.name}) needs "
-            + " or ".join(str(slot.placement or "the whole GPU") for slot in wish.slots)
-            for name, wish in wishes.items()
+            f"{name} ({spec.profile.name}) needs "
+            + " or ".join(str(placed.placement or "the whole GPU") for placed in spec.choices)
+            for name, spec in specs.items()
         )
         raise ScheddError(
             f"partitions: they do not fit on {state.name} together. In memory slices (start:size), "
             f"{needs}. Move or drop one, or choose among {_choices(state)}"
         )
-    return dict(zip(wishes, best, strict=True))
+    return dict(zip(specs, best, strict=True))
 
 
-def match(state: GpuState, wishes: Mapping[str, InstanceSpec]) -> dict[str, GpuInstance] | None:
-    """Each partition's instance, if the GPU has exactly the wished ones.
+def match(state: GpuState, specs: Mapping[str, InstanceSpec]) -> dict[str, GpuInstance] | None:
+    """Each partition's instance, if the GPU has exactly the specified ones.
 
     Alike instances go to partitions in the order of their placements, so that every process that
     reads the same config agrees on them.
     """
     free = sorted(state.instances, key=lambda instance: instance.placement or ())
     found = {}
-    for name, wish in sorted(wishes.items(), key=lambda item: item[1].start is None):
+    for name, spec in sorted(specs.items(), key=lambda item: item[1].start is None):
         for instance in free:
-            ready = instance.profile.id == wish.profile.id and instance.slot.compute == (WHOLE,)
-            if ready and wish.allows(instance.placement):
+            ready = instance.profile.id == spec.profile.id and instance.placed.compute == (WHOLE,)
+            if ready and spec.allows(instance.placement):
                 found[name] = instance
                 free.remove(instance)
                 break
         else:
             return None
-    return None if free else {name: found[name] for name in wishes}
+    return None if free else {name: found[name] for name in specs}
 
 
 def _arrangements(
@@ -109,16 +109,16 @@ def _arrangements(
     if len(chosen) == len(options):
         yield chosen
         return
-    for slot in options[len(chosen)]:
-        if not any(_collide(slot.placement, other.placement) for other in chosen):
-            yield from _arrangements(options, (*chosen, slot))
+    for placed in options[len(chosen)]:
+        if not any(_collide(placed.placement, other.placement) for other in chosen):
+            yield from _arrangements(options, (*chosen, placed))
 
 
 def _collide(one: Placement | None, other: Placement | None) -> bool:
     return one is None or other is None or one.overlaps(other)
 
 
-def _wish(state: GpuState, name: str, partition: PartitionConfig) -> InstanceSpec:
+def _spec(state: GpuState, name: str, partition: PartitionConfig) -> InstanceSpec:
     key = f"partitions.{name}"
     if partition.graphics and not any(profile.graphics for profile in state.profiles):
         raise ScheddError(
@@ -131,14 +131,14 @@ def _wish(state: GpuState, name: str, partition: PartitionConfig) -> InstanceSpe
         profile = _smallest(state, key, partition.sms, partition.graphics)
     else:
         raise ScheddError(f"{key}: has no size: give sms, or a profile from {_choices(state)}")
-    wish = InstanceSpec(profile, partition.placement)
-    if not wish.slots:
+    spec = InstanceSpec(profile, partition.placement)
+    if not spec.choices:
         starts = ", ".join(str(placement.start) for placement in profile.placements)
         raise ScheddError(
             f"{key}.placement: {profile.name} cannot start at slice {partition.placement}: "
             + (f"choose from {starts}" if starts else "remove the key")
         )
-    return wish
+    return spec
 
 
 def _named(state: GpuState, key: str, name: str, graphics: bool) -> MigProfile:

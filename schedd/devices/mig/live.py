@@ -38,9 +38,9 @@ def diff_layout(gpu: Gpu, partitions: Partitions, own_pids: Set[int]) -> Change 
         return None
     if plan.blocked:
         raise ScheddError(plan.blocked)
-    destroyed = [s.slot for s in plan.steps if isinstance(s, steps.DestroyCompute)]
-    everything = any(isinstance(s, steps.StartKeeper | steps.SetMode) for s in plan.steps)
-    disturbed = (i for i in state.instances if everything or i.slot in destroyed)
+    destroyed = [s.placed for s in plan.steps if isinstance(s, steps.DestroyCompute)]
+    everything = any(isinstance(s, steps.StartHolder | steps.SetMode) for s in plan.steps)
+    disturbed = (i for i in state.instances if everything or i.placed in destroyed)
     return Change(state, {device.uuid for instance in disturbed for device in instance.devices})
 
 
@@ -59,4 +59,4 @@ class LocalMigApplier:
         await asyncio.to_thread(apply.apply_layout, self._gpu, self._partitions)
 
     async def undo(self) -> None:
-        await asyncio.to_thread(apply.go_back, self._gpu, self._before)
+        await asyncio.to_thread(apply.undo_layout, self._gpu, self._before)

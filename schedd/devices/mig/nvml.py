@@ -117,14 +117,14 @@ class Nvml:
             activation = pynvml.nvmlDeviceSetMigMode(device, int(enabled))
             return bool(activation == pynvml.NVML_ERROR_IN_USE)
 
-    def create_instance(self, slot: PlacedProfile) -> None:
+    def create_instance(self, placed: PlacedProfile) -> None:
         with self._device() as device:
-            if slot.placement is None:
-                pynvml.nvmlDeviceCreateGpuInstance(device, slot.profile.id)
+            if placed.placement is None:
+                pynvml.nvmlDeviceCreateGpuInstance(device, placed.profile.id)
             else:
-                where = pynvml.c_nvmlGpuInstancePlacement_t(*slot.placement)
+                where = pynvml.c_nvmlGpuInstancePlacement_t(*placed.placement)
                 pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
-                    device, slot.profile.id, byref(where)
+                    device, placed.profile.id, byref(where)
                 )
 
     def create_compute(self, instance: GpuInstance, slices: int) -> None:

@@ -7,7 +7,7 @@ from schedd.devices.mig.errors import APPLY_AS_ROOT
 from schedd.devices.mig.layout import Partitions
 from schedd.devices.mig.state import GpuState, Instance, PlacedProfile
 from schedd.devices.mig.steps import Step
-from schedd.devices.mig.transition import TargetLayout, kept_by_keeper, transition
+from schedd.devices.mig.transition import TargetLayout, held_instance, transition
 from schedd.errors import ScheddError
 
 
@@ -37,33 +37,33 @@ def plan(state: GpuState, partitions: Partitions | None) -> MigPlan:
         steps, blocked = transition(state, TargetLayout(enabled=True))
         return MigPlan({}, steps, [unchecked], blocked)
 
-    wishes = layout.choose_profiles(state, partitions)
-    found = layout.match(state, wishes)
-    slots = (
-        {name: old.slot for name, old in found.items()} if found else layout.place(state, wishes)
+    specs = layout.choose_profiles(state, partitions)
+    found = layout.match(state, specs)
+    wanted = (
+        {name: old.placed for name, old in found.items()} if found else layout.place(state, specs)
     )
-    target = TargetLayout(enabled=True, slots=tuple(slots.values()), keeper=True)
+    target = TargetLayout(enabled=True, instances=tuple(wanted.values()), holder=True)
     warnings = [] if found else _unseen_processes(state)
     if thor.is_thor(state.name):
-        warnings += thor.warnings([slot.profile for slot in slots.values()])
+        warnings += thor.warnings([placed.profile for placed in wanted.values()])
     steps, blocked = transition(state, target)
     if found and blocked:
-        # Only the keeper is missing, which is no reason to turn a working layout away.
+        # Only the context holder is missing, which is no reason to turn a working layout away.
         warnings.append(f"the keeper is not running, and cannot start while {blocked}")
-        steps, blocked = transition(state, replace(target, keeper=False))
-    return MigPlan(slots, steps, warnings, blocked, in_place=found is not None)
+        steps, blocked = transition(state, replace(target, holder=False))
+    return MigPlan(wanted, steps, warnings, blocked, in_place=found is not None)
 
 
 def plan_rollback(state: GpuState, before: GpuState, *, leave_pending: bool) -> list[Step]:
     was_pending = before.mode is not None and before.mode.pending != before.enabled
     target = TargetLayout(
         enabled=before.enabled,
-        slots=tuple(instance.slot for instance in before.instances),
-        keeper=kept_by_keeper(before) is not None,
+        instances=tuple(instance.placed for instance in before.instances),
+        holder=held_instance(before) is not None,
         leave_pending=leave_pending or was_pending,
     )
-    # A busy 2g instance keeps the keeper from starting, not the instances from coming back.
-    for attempt in (target, replace(target, keeper=False)):
+    # A busy 2g instance keeps the context holder from starting, but not the instances.
+    for attempt in (target, replace(target, holder=False)):
         steps, blocked = transition(state, attempt)
         if not blocked:
             return steps
@@ -73,9 +73,9 @@ def plan_rollback(state: GpuState, before: GpuState, *, leave_pending: bool) -> 
 def instances_in_place(state: GpuState, partitions: Partitions) -> dict[str, Instance]:
     _check_readable(state)
     _check_splittable(state, partitions)
-    wishes = layout.choose_profiles(state, partitions) if state.instances else None
-    if wishes is None or (found := layout.match(state, wishes)) is None:
-        present = ", ".join(str(instance.slot) for instance in state.instances) or "no instances"
+    specs = layout.choose_profiles(state, partitions) if state.instances else None
+    if specs is None or (found := layout.match(state, specs)) is None:
+        present = ", ".join(str(instance.placed) for instance in state.instances) or "no instances"
         raise ScheddError(
             f"the config's MIG layout is not in place ({state.name} has {present}): {APPLY_AS_ROOT}"
         )
@@ -114,7 +114,7 @@ def _check_splittable(state: GpuState, partitions: Partitions) -> None:
 
 def _unseen_processes(state: GpuState) -> list[str]:
     return [
-        f"the driver does not say what runs on {instance.slot}, so stop its programs yourself"
+        f"the driver does not say what runs on {instance.placed}, so stop its programs yourself"
         for instance in state.instances
         if any(device.processes is None for device in instance.devices)
     ]

@@ -1,4 +1,4 @@
-"""`schedd partition apply` lends its rights to a running daemon, which holds the GPU's lock.
+"""`schedd partition apply` changes MIG on behalf of a running daemon, which holds the GPU's lock.
 
 The command offers a layout. The daemon reloads, and orders `apply` once it has left the instances
 that this touches, `undo` if its new config then fails, and at last `done`. Each is a line of JSON.
@@ -66,7 +66,7 @@ def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> MigPlan:
                     if order.says == "apply":
                         plan = apply.apply_layout(gpu, partitions)
                     else:
-                        apply.go_back(gpu, before)
+                        apply.undo_layout(gpu, before)
                 except ScheddError as error:
                     answer.problem = str(error)
                 daemon.sendall(answer.line())
@@ -74,7 +74,7 @@ def apply_with_daemon(gpu: Gpu, partitions: Partitions | None) -> MigPlan:
 
 
 class RemoteMigApplier:
-    """The daemon's end: `Hands` that are another process's."""
+    """The daemon's end: a `MigApplier` whose steps the command performs."""
 
     def __init__(
         self, offer: _Message, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -113,7 +113,7 @@ class RemoteMigApplier:
 
 
 @contextlib.asynccontextmanager
-async def taking_loans(
+async def accepting_offers(
     gpu_index: int, on_offer: Callable[[RemoteMigApplier], None]
 ) -> AsyncIterator[None]:
     """From root and from our own user. Hold `gpu_lock` first."""

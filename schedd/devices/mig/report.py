@@ -15,11 +15,11 @@ def state_json(state: GpuState) -> Json:
     return {
         **_gpu_json(state),
         "driver": state.driver,
-        "keeper": state.host.keeper_uuid,
+        "keeper": state.host.holder_uuid,
         "instances": [
             {
                 "id": instance.id,
-                **_slot_json(instance.slot, state),
+                **_placed_json(instance.placed, state),
                 "devices": [_device_json(device) for device in instance.devices],
             }
             for instance in state.instances
@@ -37,7 +37,7 @@ def plan_json(state: GpuState, plan: MigPlan, *, dry_run: bool) -> Json:
     return {
         **_gpu_json(state),
         "dry_run": dry_run,
-        "partitions": {name: _slot_json(slot, state) for name, slot in plan.layout.items()},
+        "partitions": {name: _placed_json(placed, state) for name, placed in plan.layout.items()},
         "steps": [str(step) for step in plan.steps],
         "warnings": plan.warnings,
         "blocked": plan.blocked,
@@ -82,8 +82,8 @@ def state_text(report: Json) -> str:
 
 def plan_text(report: Json) -> str:
     rows = [
-        [name, slot["profile"], slot["placement"] or "-", slot["sms"], _abilities(slot)]
-        for name, slot in report["partitions"].items()
+        [name, placed["profile"], placed["placement"] or "-", placed["sms"], _abilities(placed)]
+        for name, placed in report["partitions"].items()
     ]
     table = _table(["PARTITION", "PROFILE", "PLACEMENT", "SMS", "RUNS"], rows)
     if not report["dry_run"]:
@@ -110,12 +110,12 @@ def _gpu_json(state: GpuState) -> Json:
     }
 
 
-def _slot_json(slot: PlacedProfile, state: GpuState) -> Json:
+def _placed_json(placed: PlacedProfile, state: GpuState) -> Json:
     return {
-        "profile": slot.profile.name,
-        "placement": str(slot.placement) if slot.placement else None,
-        "sms": layout.usable_sms(slot.profile, state),
-        "graphics": slot.profile.graphics,
+        "profile": placed.profile.name,
+        "placement": str(placed.placement) if placed.placement else None,
+        "sms": layout.usable_sms(placed.profile, state),
+        "graphics": placed.profile.graphics,
         "own_memory": not thor.is_thor(state.name),
     }
 
@@ -139,14 +139,14 @@ def _record_note(report: Json) -> str:
     )
 
 
-def _abilities(slot: Json) -> str:
-    return "graphics and compute" if slot["graphics"] else "compute"
+def _abilities(placed: Json) -> str:
+    return "graphics and compute" if placed["graphics"] else "compute"
 
 
-def _users(device: Json, keeper: str | None) -> str:
+def _users(device: Json, holder: str | None) -> str:
     names = [f"{user['name']} ({user['pid']})" for user in device["processes"] or ()]
     users = "unknown" if device["processes"] is None else ", ".join(names) or "nothing"
-    return f"{users}; keeper running" if device["uuid"] == keeper else users
+    return f"{users}; keeper running" if device["uuid"] == holder else users
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

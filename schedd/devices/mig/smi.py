@@ -52,9 +52,9 @@ class Smi:
         # It ends with "All done." even when the mode is only pending.
         return "In use by another client" in _smi(*self._gpu, "-mig", str(int(enabled)))
 
-    def create_instance(self, slot: PlacedProfile) -> None:
+    def create_instance(self, placed: PlacedProfile) -> None:
         # Each of Thor's profiles has one placement.
-        self._mig("-cgi", str(slot.profile.id))
+        self._mig("-cgi", str(placed.profile.id))
 
     def create_compute(self, instance: GpuInstance, slices: int) -> None:
         size = () if slices == WHOLE else (f"{slices}c.{instance.profile.size_name}",)

@@ -70,7 +70,7 @@ class GpuInstance:
     devices: tuple[MigDevice, ...] = ()
 
     @property
-    def slot(self) -> PlacedProfile:
+    def placed(self) -> PlacedProfile:
         slices = sorted(device.slices for device in self.devices)
         return PlacedProfile(self.profile, self.placement, tuple(slices))
 
@@ -90,8 +90,8 @@ class Host:
 
     desktop: bool = False
     camera: bool = False
-    keeper_uuid: str | None = None
-    # The keeper's and the camera service's, which a plan ends itself.
+    holder_uuid: str | None = None
+    # The context holder's and the camera service's, which a plan ends itself.
     service_pids: frozenset[int] = frozenset()
     stale_display_conf: bool = False
 
@@ -119,8 +119,8 @@ class GpuState:
     def enabled(self) -> bool:
         return self.mode is not None and self.mode.enabled
 
-    def instance_at(self, slot: PlacedProfile) -> GpuInstance | None:
-        return next((found for found in self.instances if slot.is_at(found.slot)), None)
+    def instance_at(self, placed: PlacedProfile) -> GpuInstance | None:
+        return next((found for found in self.instances if placed.is_at(found.placed)), None)
 
 
 def freshly_booted(record: DeviceRecord) -> GpuState:

@@ -30,7 +30,7 @@ _FORMAT = TypeAdapter(MigStateFile)
 def write(gpu_index: int, state: GpuState) -> None:
     if not state.privileged:
         return
-    path, receipt = _path(gpu_index), MigStateFile(state.profiles, state.instances)
+    path, saved = _path(gpu_index), MigStateFile(state.profiles, state.instances)
     try:
         if not state.instances:
             path.unlink(missing_ok=True)
@@ -38,7 +38,7 @@ def write(gpu_index: int, state: GpuState) -> None:
         FOLDER.mkdir(exist_ok=True)
         FOLDER.chmod(0o755)
         draft = path.with_suffix(".new")
-        draft.write_bytes(_FORMAT.dump_json(receipt))
+        draft.write_bytes(_FORMAT.dump_json(saved))
         draft.chmod(0o644)
         draft.replace(path)
     except OSError as error:
@@ -48,11 +48,11 @@ def write(gpu_index: int, state: GpuState) -> None:
 def read(gpu_index: int, devices: Sequence[MigDevice]) -> MigStateFile | None:
     """None unless there is one, and it is about exactly these devices."""
     try:
-        receipt = _FORMAT.validate_json(_path(gpu_index).read_bytes())
+        saved = _FORMAT.validate_json(_path(gpu_index).read_bytes())
     except (OSError, ValidationError):
         return None
-    noted = [device for instance in receipt.instances for device in instance.devices]
-    return receipt if _identities(noted) == _identities(devices) else None
+    noted = [device for instance in saved.instances for device in instance.devices]
+    return saved if _identities(noted) == _identities(devices) else None
 
 
 def _identities(devices: Sequence[MigDevice]) -> set[tuple[str, int, str]]:

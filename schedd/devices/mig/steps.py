@@ -26,15 +26,15 @@ class AwaitIdle:
     """Checks, now that the services have stopped, that nothing else was using these."""
 
     # None for the whole GPU.
-    slots: tuple[PlacedProfile, ...] | None
+    scope: tuple[PlacedProfile, ...] | None
 
     def __str__(self) -> str:
-        where = "the GPU" if self.slots is None else " and ".join(map(str, self.slots))
+        where = "the GPU" if self.scope is None else " and ".join(map(str, self.scope))
         return f"wait for their processes to leave {where}"
 
 
 @dataclass(frozen=True)
-class StopKeeper:
+class StopHolder:
     uuid: str
 
     def __str__(self) -> str:
@@ -51,44 +51,44 @@ class SetMode:
 
 @dataclass(frozen=True)
 class DestroyCompute:
-    slot: PlacedProfile
+    placed: PlacedProfile
 
     def __str__(self) -> str:
-        return f"destroy the compute instances in {self.slot}"
+        return f"destroy the compute instances in {self.placed}"
 
 
 @dataclass(frozen=True)
 class DestroyInstance:
-    slot: PlacedProfile
+    placed: PlacedProfile
 
     def __str__(self) -> str:
-        return f"destroy GPU instance {self.slot}"
+        return f"destroy GPU instance {self.placed}"
 
 
 @dataclass(frozen=True)
 class CreateInstance:
-    slot: PlacedProfile
+    placed: PlacedProfile
 
     def __str__(self) -> str:
-        return f"create GPU instance {self.slot}"
+        return f"create GPU instance {self.placed}"
 
 
 @dataclass(frozen=True)
 class CreateCompute:
-    slot: PlacedProfile
+    placed: PlacedProfile
     slices: int
 
     def __str__(self) -> str:
         size = "" if self.slices == WHOLE else f"{self.slices}-slice "
-        return f"create a {size}compute instance in {self.slot}"
+        return f"create a {size}compute instance in {self.placed}"
 
 
 @dataclass(frozen=True)
-class StartKeeper:
-    slot: PlacedProfile
+class StartHolder:
+    placed: PlacedProfile
 
     def __str__(self) -> str:
-        return f"start the keeper, which holds a CUDA context on {self.slot}"
+        return f"start the keeper, which holds a CUDA context on {self.placed}"
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,12 @@ Step = (
     EnablePersistence
     | StopServices
     | AwaitIdle
-    | StopKeeper
+    | StopHolder
     | SetMode
     | DestroyCompute
     | DestroyInstance
     | CreateInstance
     | CreateCompute
-    | StartKeeper
+    | StartHolder
     | RestartServices
 )

@@ -1,4 +1,4 @@
-"""Thor's services: the desktop and camera, which must be down for a change, and the keeper."""
+"""Thor's services: the desktop and camera, which a change stops, and the context holder."""
 
 import os
 import sys
@@ -12,13 +12,13 @@ from schedd.errors import ScheddError
 OWN_CGROUP = Path("/proc/self/cgroup")
 _DISPLAY, _CAMERA = "display-manager.service", "nvargus-daemon.service"
 _CONSOLE = "multi-user.target"
-_KEEPER = "schedd-keeper-"
-_KEEPER_START_S = 20
+_HOLDER = "schedd-keeper-"
+_HOLDER_START_S = 20
 _GRAPHICS_VARIABLE = "MIG_DEVICE_UUID"
 # It stays root, to reach this interpreter wherever that lies. It reads no input.
 KEEPER_SETTINGS = {
     "Type": "notify",
-    "TimeoutStartSec": _KEEPER_START_S,
+    "TimeoutStartSec": _HOLDER_START_S,
     "TimeoutStopSec": 10,
     "SyslogIdentifier": "schedd-keeper",
     "OOMScoreAdjust": -900,
@@ -35,15 +35,15 @@ def read_host() -> Host:
         running = _running()
     except commands.CommandError:  # In a container. Only a change needs systemd, and will say so.
         return Host(stale_display_conf=stale)
-    ours = sorted(unit for unit in running if unit == _CAMERA or unit.startswith(_KEEPER))
-    keepers = [
-        unit.removeprefix(_KEEPER).removesuffix(".service") for unit in ours if unit != _CAMERA
+    ours = sorted(unit for unit in running if unit == _CAMERA or unit.startswith(_HOLDER))
+    holders = [
+        unit.removeprefix(_HOLDER).removesuffix(".service") for unit in ours if unit != _CAMERA
     ]
     return Host(
         # At boot the target is listed while it waits its turn, so ask whether it is up.
         desktop=_is_active("graphical.target") or _is_active(_DISPLAY),
         camera=_is_active(_CAMERA),
-        keeper_uuid=next(iter(keepers), None),
+        holder_uuid=next(iter(holders), None),
         service_pids=frozenset(int(_property(unit, "MainPID")) for unit in ours),
         stale_display_conf=stale,
     )
@@ -127,12 +127,12 @@ def set_graphics_instance(uuid: str | None) -> None:
         _systemctl("unset-environment", _GRAPHICS_VARIABLE)
 
 
-def start_keeper(uuid: str) -> None:
+def start_holder(uuid: str) -> None:
     """As a transient unit, so that it outlives whoever starts it and inherits nothing from it."""
     try:
         commands.run(
             "systemd-run",
-            f"--unit={_KEEPER}{uuid}.service",
+            f"--unit={_HOLDER}{uuid}.service",
             "--description=schedd keeper of Thor's 1g MIG instance",
             "--collect",
             "--property=IgnoreOnIsolate=yes",
@@ -142,14 +142,14 @@ def start_keeper(uuid: str) -> None:
         )
     except commands.CommandError as error:
         raise ScheddError(
-            f"it got no CUDA context within {_KEEPER_START_S} s (status {error.status}): see "
-            f"`journalctl -u '{_KEEPER}*'`. New instances cure a hang: run `sudo schedd partition "
+            f"it got no CUDA context within {_HOLDER_START_S} s (status {error.status}): see "
+            f"`journalctl -u '{_HOLDER}*'`. New instances cure a hang: run `sudo schedd partition "
             "reset`, then apply again"
         ) from None
 
 
-def stop_keeper(uuid: str) -> None:
-    _systemctl("stop", f"{_KEEPER}{uuid}.service")
+def stop_holder(uuid: str) -> None:
+    _systemctl("stop", f"{_HOLDER}{uuid}.service")
 
 
 def _running() -> set[str]:

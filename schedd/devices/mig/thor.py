@@ -10,7 +10,7 @@ from schedd.errors import ScheddError
 # Profiles go by id, since the driver drops "+gfx" and "+me" from some of its names.
 RECOMMENDED = frozenset({83, 78})
 HANGING = frozenset({80, 81})
-NEEDS_KEEPER = 78
+NEEDS_HOLDER = 78
 # The driver lists 6.
 CUDA_SMS = {78: 8}
 

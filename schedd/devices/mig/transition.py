@@ -16,8 +16,8 @@ from schedd.devices.mig.steps import Step
 @dataclass(frozen=True)
 class TargetLayout:
     enabled: bool
-    slots: tuple[PlacedProfile, ...] = ()
-    keeper: bool = False
+    instances: tuple[PlacedProfile, ...] = ()
+    holder: bool = False
     # Otherwise a mode that waits for the next reboot is called off.
     leave_pending: bool = False
 
@@ -36,7 +36,7 @@ def transition(state: GpuState, target: TargetLayout) -> Transition:
     calls_off = state.mode.pending != target.enabled and not target.leave_pending
     mode = [steps.SetMode(target.enabled)] if switches or calls_off else []
     teardown, build = _teardown(disturbed, target), _build(state, target, disturbed)
-    scope = None if switches else tuple(old.slot for old in disturbed)
+    scope = None if switches else tuple(old.placed for old in disturbed)
     if thor.is_thor(state.name):
         return _thor_order(state, target, scope, teardown, mode, build)
     return Transition([*teardown, *mode, *build], in_use(state, scope))
@@ -55,8 +55,8 @@ def in_use(
 
     users = {"the GPU": state.processes} if scope is None else {}
     for instance in state.instances:
-        if scope is None or any(slot.is_at(instance.slot) for slot in scope):
-            users[str(instance.slot)] = instance.processes
+        if scope is None or any(placed.is_at(instance.placed) for placed in scope):
+            users[str(instance.placed)] = instance.processes
     busy = [
         f"{where} is in use by {names}"
         for where, processes in users.items()
@@ -65,9 +65,9 @@ def in_use(
     return f"{'; '.join(busy)}: stop those processes, then run this again" if busy else None
 
 
-def kept_by_keeper(state: GpuState) -> GpuInstance | None:
+def held_instance(state: GpuState) -> GpuInstance | None:
     for instance in state.instances:
-        if any(device.uuid == state.host.keeper_uuid for device in instance.devices):
+        if any(device.uuid == state.host.holder_uuid for device in instance.devices):
             return instance
     return None
 
@@ -75,8 +75,8 @@ def kept_by_keeper(state: GpuState) -> GpuInstance | None:
 def _survives(old: GpuInstance, target: TargetLayout) -> bool:
     """Whether the target keeps this GPU instance and every compute instance in it."""
     return any(
-        new.is_at(old.slot) and Counter(old.slot.compute) <= Counter(new.compute)
-        for new in target.slots
+        new.is_at(old.placed) and Counter(old.placed.compute) <= Counter(new.compute)
+        for new in target.instances
     )
 
 
@@ -84,22 +84,22 @@ def _teardown(disturbed: list[GpuInstance], target: TargetLayout) -> list[Step]:
     teardown: list[Step] = []
     for old in disturbed:
         if old.devices:
-            teardown.append(steps.DestroyCompute(old.slot))
-        if not any(new.is_at(old.slot) for new in target.slots):
-            teardown.append(steps.DestroyInstance(old.slot))
+            teardown.append(steps.DestroyCompute(old.placed))
+        if not any(new.is_at(old.placed) for new in target.instances):
+            teardown.append(steps.DestroyInstance(old.placed))
     return teardown
 
 
 def _build(state: GpuState, target: TargetLayout, disturbed: list[GpuInstance]) -> list[Step]:
     build: list[Step] = []
     # Small instances made first can take the compute slices that a large one needs.
-    for slot in sorted(target.slots, key=lambda slot: -slot.profile.sms):
-        missing = Counter(slot.compute)
-        if (old := state.instance_at(slot)) is None:
-            build.append(steps.CreateInstance(slot))
+    for placed in sorted(target.instances, key=lambda placed: -placed.profile.sms):
+        missing = Counter(placed.compute)
+        if (old := state.instance_at(placed)) is None:
+            build.append(steps.CreateInstance(placed))
         elif old not in disturbed:
-            missing -= Counter(old.slot.compute)
-        build += [steps.CreateCompute(slot, n) for n in sorted(missing.elements(), reverse=True)]
+            missing -= Counter(old.placed.compute)
+        build += [steps.CreateCompute(placed, n) for n in sorted(missing.elements(), reverse=True)]
     return build
 
 
@@ -111,21 +111,21 @@ def _thor_order(
     mode: list[steps.SetMode],
     build: list[Step],
 ) -> Transition:
-    host, kept = state.host, kept_by_keeper(state)
-    keeper_stays = target.keeper and kept is not None and _survives(kept, target)
-    stop_keeper = [steps.StopKeeper(host.keeper_uuid)] if host.keeper_uuid else []
-    start_keeper = [
-        steps.StartKeeper(slot)
-        for slot in target.slots
-        if target.keeper and slot.profile.id == thor.NEEDS_KEEPER
+    host, kept = state.host, held_instance(state)
+    holder_stays = target.holder and kept is not None and _survives(kept, target)
+    stop_holder = [steps.StopHolder(host.holder_uuid)] if host.holder_uuid else []
+    start_holder = [
+        steps.StartHolder(placed)
+        for placed in target.instances
+        if target.holder and placed.profile.id == thor.NEEDS_HOLDER
     ]
-    if keeper_stays:
-        stop_keeper, start_keeper = [], []
-    if start_keeper:
+    if holder_stays:
+        stop_holder, start_holder = [], []
+    if start_holder:
         # A first context on the 1g instance can hang once the 2g instance has one.
         scope = None
     if not (teardown or build or scope is None):
-        return Transition([*stop_keeper, *mode])
+        return Transition([*stop_holder, *mode])
 
     stops_services = host.desktop or host.camera
     # Without persistence the driver unloads when the desktop goes.
@@ -134,11 +134,11 @@ def _thor_order(
         order.append(steps.StopServices(host.desktop))
     if stops_services and scope != ():
         order.append(steps.AwaitIdle(scope))
-    order += [*stop_keeper, *teardown, *mode]
+    order += [*stop_holder, *teardown, *mode]
     if target.enabled and not state.enabled:
         # Turning MIG on can clear it.
         order.append(steps.EnablePersistence())
-    order += [*build, *start_keeper]
+    order += [*build, *start_holder]
     if stops_services:
         order.append(steps.RestartServices())
     return Transition(order, in_use(state, scope, desktop=host.desktop))

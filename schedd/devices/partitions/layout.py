@@ -18,7 +18,7 @@ class Partition:
     kind: Literal["whole", "mig", "green", "cores"]
     graphics: bool
     instance: Instance | None = None
-    want: SmRequest | None = None  # a worker turns this into SMs, since only CUDA knows the groups
+    sm_request: SmRequest | None = None  # a worker resolves it: only CUDA knows the groups
     cores: tuple[int, ...] = ()
 
     @property
@@ -57,7 +57,7 @@ def lay_out(
     if config.device.split == "green":
         return {
             name: Partition(
-                name, "green", p.graphics, want=SmRequest(p.sms, profile_weight(p.profile))
+                name, "green", p.graphics, sm_request=SmRequest(p.sms, profile_weight(p.profile))
             )
             for name, p in wanted.items()
         }
@@ -72,20 +72,20 @@ def fixed_partition(name: str, config: Config, partitions: Mapping[str, Partitio
     if workload.graphics:
         return next(p.name for p in partitions.values() if p.graphics)
     first = next(iter(partitions.values()))
-    if workload.group and not first.want:  # a group moves as one, so not at all
+    if workload.group and not first.sm_request:  # a group moves as one, so not at all
         named = (w.partition for w in config.workloads.values() if w.group == workload.group)
         return next((partition for partition in named if partition in partitions), first.name)
     return None
 
 
 def place(
-    config: Config, partitions: Mapping[str, Partition], settled: Mapping[str, str] = {}
+    config: Config, partitions: Mapping[str, Partition], current: Mapping[str, str] = {}
 ) -> dict[str, str]:
     """Where to try each workload first: where it is, or where the fewest critical ones are."""
     placed = {
         name: partition
         for name in config.workloads
-        if (partition := fixed_partition(name, config, partitions) or settled.get(name))
+        if (partition := fixed_partition(name, config, partitions) or current.get(name))
     }
     for name in sorted(config.workloads, key=lambda name: not config.workloads[name].critical):
         crowd = Counter(p for other, p in placed.items() if config.workloads[other].critical)
@@ -95,14 +95,14 @@ def place(
 
 def process_of(name: str, workload: WorkloadConfig, partition: Partition) -> tuple[str, ...]:
     """A process for each model, so that one's fault is not another's, unless they must share."""
-    if workload.kind == "model" and partition.want:
+    if workload.kind == "model" and partition.sm_request:
         return ("green",)  # green contexts run side by side only within one process
     return ("group", workload.group) if workload.group else ("own", name)
 
 
 def is_fenced(workload: WorkloadConfig, partition: Partition) -> bool:
     """Green contexts bind only schedd's own process. An outside program takes the whole GPU."""
-    return not (workload.kind == "external" and partition.want)
+    return not (workload.kind == "external" and partition.sm_request)
 
 
 def cuda_environment(config: Config, partition: Partition) -> dict[str, str]:

@@ -36,16 +36,20 @@ def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
 
 
 def share_sms(
-    wants: Mapping[str, SmRequest], groups: int, group_sms: int, remainder_sms: int
+    requests: Mapping[str, SmRequest], groups: int, group_sms: int, remainder_sms: int
 ) -> dict[str, Share]:
     """CUDA splits a device into equal groups and a remainder, which one partition may have too."""
-    weights = {name: want.weight for name, want in wants.items() if want.sms is None}
-    takers: Sequence[str | None] = [*sorted(weights, key=lambda n: -weights[n])[:1], None, *wants]
+    weights = {name: request.weight for name, request in requests.items() if request.sms is None}
+    takers: Sequence[str | None] = [
+        *sorted(weights, key=lambda n: -weights[n])[:1],
+        None,
+        *requests,
+    ]
     for taker in takers:
         counts = {
-            name: max(1, math.ceil((want.sms - remainder_sms * (name == taker)) / group_sms))
-            for name, want in wants.items()
-            if want.sms is not None
+            name: max(1, math.ceil((request.sms - remainder_sms * (name == taker)) / group_sms))
+            for name, request in requests.items()
+            if request.sms is not None
         }
         spare = groups - sum(counts.values())
         if spare >= len(weights):
@@ -54,7 +58,7 @@ def share_sms(
                 shares[name] = Share(range(first, first + count), name == taker)
                 first += count
             return shares
-    asked = ", ".join(f"{name} = {want.sms or 'the rest'}" for name, want in wants.items())
+    asked = ", ".join(f"{name} = {request.sms or 'the rest'}" for name, request in requests.items())
     raise ScheddError(
         f"the partitions ({asked}) do not fit: this GPU splits into {groups} groups of "
         f"{group_sms} SMs and {remainder_sms} more; lower sms, or drop a partition"

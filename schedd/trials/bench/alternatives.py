@@ -34,12 +34,12 @@ class Alternatives:
         backgrounds: Sequence[str],
     ) -> None:
         self._bench, self._backgrounds = bench, backgrounds
-        self._setups = [name for name in setups if SETUPS[name].way]
+        self._setups = [name for name in setups if SETUPS[name].baseline]
         self._criticals = sorted({SETUPS[name].critical for name in setups})
         self._loaded_by = time.monotonic() + _LOADING_S
         self._replay_ms: dict[str, float] = {}
-        self._processes: dict[str, tuple[Remote, Remote]] = {}  # critical and background, by way
-        ways = {SETUPS[name].way for name in self._setups}
+        self._processes: dict[str, tuple[Remote, Remote]] = {}  # critical and background
+        baselines = {SETUPS[name].baseline for name in self._setups}
         both = ["resnet", *backgrounds]
 
         def bare(models: Sequence[str], **env: str) -> Remote:
@@ -47,13 +47,15 @@ class Alternatives:
             return stack.enter_context(bench.bare(tables, **env))
 
         self._alone = bare(self._criticals)
-        if ways & {"processes", "streams"}:
+        if baselines & {"processes", "streams"}:
             shared = bare(both)
             self._processes |= {"processes": (self._alone, shared), "streams": (shared, shared)}
-        if "green" in ways:  # with fewer hardware queues, its streams would wait for each other
+        if (
+            "green" in baselines
+        ):  # with fewer hardware queues, its streams would wait for each other
             green = bare(both, CUDA_DEVICE_MAX_CONNECTIONS="32")
             self._processes["green"] = green, green
-        if "mps" in ways:
+        if "mps" in baselines:
             self._setups.remove("mps")
             with bench.attempt("mps"):
                 if not bench.on_gpu:
@@ -75,7 +77,7 @@ class Alternatives:
         for sender, loader in self._processes.values():
             wanted |= {(sender, "resnet", _URGENT)}
             wanted |= {(loader, model, _REST) for model in self._backgrounds}
-        for process, model, seat in sorted(wanted, key=lambda want: want[1:]):
+        for process, model, seat in sorted(wanted, key=lambda each: each[1:]):
             process.tell("prepare", _job(model, seat), model, seat)
         errors: dict[Remote, ScheddError] = {}
         give_up = max(self._loaded_by, time.monotonic() + _CAPTURE_S)
@@ -95,7 +97,7 @@ class Alternatives:
 
     def _ready(self, name: str, errors: Mapping[Remote, ScheddError]) -> list[Contender]:
         with self._bench.attempt(name):
-            sender, loader = self._processes[SETUPS[name].way or ""]
+            sender, loader = self._processes[SETUPS[name].baseline or ""]
             if error := errors.get(sender) or errors.get(loader):
                 raise error
             if name == "mps":
@@ -114,9 +116,9 @@ class Alternatives:
                 for model, seat in {"resnet": own, **dict.fromkeys(whole.loads, rest)}.items()
             }
             loads = {model: Load(process, [_job(model, rest)]) for model in whole.loads}
-            fence = sms[self._backgrounds[0]]
-            splits[f"{sms['resnet']} + {fence} SMs"] = _job("resnet", own), loads
-            splits[f"all + {fence} SMs"] = whole.job, loads
+            rest_sms = sms[self._backgrounds[0]]
+            splits[f"{sms['resnet']} + {rest_sms} SMs"] = _job("resnet", own), loads
+            splits[f"all + {rest_sms} SMs"] = whole.job, loads
         return [
             whole._replace(variant=variant, job=job, loads=loads)
             for variant, (job, loads) in splits.items()

@@ -1,4 +1,4 @@
-"""When jobs are due, in seconds from a round's start, and the terms that admit them. Pure."""
+"""When jobs are due, in seconds from a round's start, and the settings that admit them. Pure."""
 
 import math
 from collections.abc import Iterable, Sequence

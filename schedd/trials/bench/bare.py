@@ -15,7 +15,7 @@ import torch
 from schedd.config import WorkloadConfig
 from schedd.devices.partitions.shares import SmRequest
 from schedd.errors import ScheddError
-from schedd.trials.bench.replay import CpuReplay, Lane, Replay
+from schedd.trials.bench.replay import CpuReplay, CudaStream, Replay
 from schedd.trials.bench.sender import DIFFERENT_INPUTS, Sender, varied_inputs
 from schedd.trials.bench.setups import Seat
 from schedd.trials.catalog import Table
@@ -30,7 +30,7 @@ class Bare(Sender):
         super().__init__()
         self._on_gpu = on_gpu
         self._models: dict[str, tuple[torch.nn.Module, WorkloadConfig]] = {}
-        self._lanes: dict[Seat, Lane] = {}
+        self._streams: dict[Seat, CudaStream] = {}
         self._replays: dict[str, Replay] = {}
         self._stop = threading.Event()
         self._loop: asyncio.Future[list[float]] | None = None
@@ -52,7 +52,7 @@ class Bare(Sender):
         first, *frames = varied_inputs(config.signature, 1 + DIFFERENT_INPUTS * varied)
         replay: Replay
         if self._on_gpu:
-            replay, sms = self._lane(seat).capture(module, first), self._lane(seat).context.sms
+            replay, sms = self._stream(seat).capture(module, first), self._stream(seat).context.sms
         elif seat.eighths:
             raise ScheddError("green contexts need a GPU")
         else:
@@ -93,14 +93,16 @@ class Bare(Sender):
         loop, self._loop = self._loop, None
         return await loop if loop else []
 
-    def _lane(self, seat: Seat) -> Lane:
-        if seat not in self._lanes:
+    def _stream(self, seat: Seat) -> CudaStream:
+        if seat not in self._streams:
             green = {}
             if seat.eighths:
                 groups = max(1, open_context({}, "").sms * seat.eighths // 8 // _SM_GROUP)
                 green = {"critical": SmRequest(groups * _SM_GROUP), "rest": SmRequest(None)}
-            self._lanes[seat] = Lane(green, "critical" if seat.urgent else "rest", seat.urgent)
-        return self._lanes[seat]
+            self._streams[seat] = CudaStream(
+                green, "critical" if seat.urgent else "rest", seat.urgent
+            )
+        return self._streams[seat]
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""Round trips through each door and encoding, beside the broker and the model without schedd.
+"""Round trips through each transport and encoding, beside the broker and the model without schedd.
 
 Jobs are 10 ms apart, as a robot's are, so that every process on the way has gone to sleep.
 """
@@ -20,7 +20,7 @@ from schedd.trials.remote import Remote
 _SIZES = {"tiny": (8, 8), "224x224": (224, 224), "1080p": (1080, 1920)}
 _RATE_HZ = 100
 _ROUNDS = 2
-_SETTLE_JOBS = 8
+_WARMUP_JOBS = 8
 _HANDLE_BYTES = 256  # a little less than an `shm` request
 _BUSY = 0.6  # a slow call is made less often, or it would queue behind the last
 
@@ -53,7 +53,7 @@ def measure(
     echoer: Remote,
     seconds: float,
 ) -> None:
-    cases = [*_through_doors(urls, callers)]
+    cases = [*_through_schedd(urls, callers)]
     for model in models(bench):
         name = f"{model}, bare replay"
         cases.append(Case(name, bare, ("prepare", name, model, Seat(urgent=True), False)))
@@ -83,8 +83,8 @@ def measure(
                 bench.write(play(Round("call", name), {name: part}, None, (0, part.times[-1])))
 
 
-def _through_doors(urls: Mapping[str, str], callers: Mapping[str, Remote]) -> Iterator[Case]:
-    for door, process in callers.items():
+def _through_schedd(urls: Mapping[str, str], callers: Mapping[str, Remote]) -> Iterator[Case]:
+    for transport, process in callers.items():
         ways: dict[tuple[str, str], tuple[str, ...]] = {}
         for workload in (*_SIZES, "resnet"):
             ways[workload, "shm"] = ("prepare_shm",)
@@ -92,16 +92,16 @@ def _through_doors(urls: Mapping[str, str], callers: Mapping[str, Remote]) -> It
         for workload in _SIZES:
             ways[workload, "json"] = ("prepare_encoded", "json")
             ways[workload, "image"] = ("prepare_image",)
-        ways["tiny", "blocking client"] = ("prepare_blocking", urls[door])
+        ways["tiny", "blocking client"] = ("prepare_blocking", urls[transport])
         ways["hold", "granted and released"] = ("prepare_hold",)
         for (workload, way), (method, *more) in ways.items():
-            name = f"{workload}, {door}, {way}"
+            name = f"{workload}, {transport}, {way}"
             yield Case(name, process, (method, name, workload, *more))
 
 
 def _paced(case: Case, rough_s: float, seconds: float) -> Part:
     rate_hz = min(_RATE_HZ, _BUSY / rough_s)
-    skip = math.floor(_SETTLE_JOBS * rate_hz / _RATE_HZ)
+    skip = math.floor(_WARMUP_JOBS * rate_hz / _RATE_HZ)
     return Part(
         case.process, case.name, periodic(rate_hz, skip + math.ceil(seconds * rate_hz)), skip
     )

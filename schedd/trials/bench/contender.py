@@ -10,7 +10,7 @@ from schedd.trials.remote import Remote
 
 _LEAD_S = 0.025  # for an order to reach its process, and the last source to count as silent
 _GRACE_S = 30
-_SOLO_SETTLES_S = 0.1
+_SOLO_WARMUP_S = 0.1
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ def busy(loads: Sequence[Load]) -> Iterator[list[float]]:
 def play(
     blank: Round, parts: Mapping[str, Part], load: Load | None, window: tuple[float, float]
 ) -> Round:
-    """Fills in the round. `window` is the stretch that counts, in seconds from its start."""
+    """Fills in the round. `window` is the interval that counts, in seconds from its start."""
     with busy([load] if load else []) as finished:
         start = time.monotonic() + _LEAD_S
         for part in parts.values():
@@ -76,5 +76,5 @@ class Contender(NamedTuple):
 
     def solo(self, background: str, seconds: float) -> Round:
         blank = Round(self.setup, self.variant, background)
-        window = _SOLO_SETTLES_S, _SOLO_SETTLES_S + seconds
+        window = _SOLO_WARMUP_S, _SOLO_WARMUP_S + seconds
         return play(blank, {}, self.solo_loads[background], window)

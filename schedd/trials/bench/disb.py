@@ -10,20 +10,20 @@ from schedd.trials.bench.contender import Load, Part, play
 from schedd.trials.bench.disb_workloads import (
     BACKGROUNDS,
     MODELS,
-    SETTLE_S,
+    WARMUP_S,
     Schedule,
     schedule,
     tables,
 )
 from schedd.trials.bench.records import Round
-from schedd.trials.bench.session import Session, door_url, served
+from schedd.trials.bench.session import Session, served, transport_url
 from schedd.trials.catalog import Table
 from schedd.trials.remote import Remote
 
 _WARM_UP_S = 1.4  # for each client to send every frame twice, after which it is pinned
 
 
-def measure(bench: Session, workloads: Sequence[str], seconds: float, door: str) -> None:
+def measure(bench: Session, workloads: Sequence[str], seconds: float, transport: str) -> None:
     if bench.on_gpu and not importlib.util.find_spec("torchvision"):
         raise ScheddError("DISB's models need torchvision: install schedd with its [disb] extra")
     warm_up = schedule("D", _WARM_UP_S, {})
@@ -32,7 +32,7 @@ def measure(bench: Session, workloads: Sequence[str], seconds: float, door: str)
         senders = {model: stack.enter_context(served()) for model in MODELS}
         loader = stack.enter_context(served())
         status = bench.wait_ready(daemon)
-        url = door_url(door, daemon, status)
+        url = transport_url(transport, daemon, status)
         loader.tell("connect", url, daemon.node, "best-effort")
         for model, sender in senders.items():
             sender.tell("connect", url, daemon.node, model)
@@ -49,10 +49,10 @@ def measure(bench: Session, workloads: Sequence[str], seconds: float, door: str)
                 planned = schedule(name, seconds, run_ms)
                 bench.reload(daemon, _config(bench, planned))
                 load = Load(loader, [_best_effort(model) for model in BACKGROUNDS[name]], 1)
-                _take_turns(bench, f"{name}, {door}", planned, senders, load)
+                _interleave(bench, f"{name}, {transport}", planned, senders, load)
 
 
-def _take_turns(
+def _interleave(
     bench: Session, name: str, planned: Schedule, senders: Mapping[str, Remote], load: Load
 ) -> None:
     turns = [(None, None), ("best-effort", load)]
@@ -71,10 +71,10 @@ def _play(
     load: Load | None,
 ) -> Round:
     parts = {
-        model: Part(senders[model], model, times, bisect.bisect_left(times, SETTLE_S))
+        model: Part(senders[model], model, times, bisect.bisect_left(times, WARMUP_S))
         for model, times in arrivals.items()
     }
-    return play(blank, parts, load, (SETTLE_S, planned.round_s))
+    return play(blank, parts, load, (WARMUP_S, planned.round_s))
 
 
 def _config(bench: Session, planned: Schedule) -> dict[str, Table]:

@@ -1,4 +1,4 @@
-"""DISB's workloads, and the terms on which schedd admits them.
+"""DISB's workloads, and the settings with which schedd admits them.
 
 DISB is by Mingcong Han, Weihang Shen and Rong Chen of IPADS, Shanghai Jiao Tong University, and
 Shanghai AI Laboratory (github.com/SJTU-IPADS/disb). disb-real.csv is its REAL.json at 7ad5fba,
@@ -25,7 +25,7 @@ _TORCHVISION = {
 }
 MODELS = (*_TORCHVISION, "distilbert")
 BACKGROUNDS = {"A": ("resnet152",), "C": MODELS, "D": MODELS, "E": MODELS, "REAL": MODELS}
-SETTLE_S = 0.4  # at each round's start, not counted
+WARMUP_S = 0.4  # at each round's start, not counted
 _ROUND_S = 2
 _REAL_S = 38
 _EACH_HZ = 20
@@ -34,7 +34,7 @@ _MS_A_JOB = 10  # DISB sets no deadlines. Ours allows this for each job that may
 
 class Schedule(NamedTuple):
     rounds: list[dict[str, list[float]]]  # each critical model's arrivals
-    round_s: float  # with the settling
+    round_s: float  # with the warm-up
     terms: dict[str, Table]
 
 
@@ -51,9 +51,9 @@ def tables(on_gpu: bool) -> dict[str, Table]:
 
 def schedule(workload: str, seconds: float, run_ms: Mapping[str, float]) -> Schedule:
     """`seconds` count. D's clients are staggered by `run_ms`, each model's time alone."""
-    seconds = min(seconds, _REAL_S - SETTLE_S) if workload == "REAL" else seconds
+    seconds = min(seconds, _REAL_S - WARMUP_S) if workload == "REAL" else seconds
     count = math.ceil(seconds / _ROUND_S)
-    round_s = SETTLE_S + seconds / count
+    round_s = WARMUP_S + seconds / count
     rates = {"vgg19": 100.0} if workload in ("A", "C") else dict.fromkeys(MODELS, _EACH_HZ)
     phases = itertools.accumulate((run_ms.get(model, 0) / 1e3 for model in rates), initial=0.0)
     phase_s = dict(zip(rates, phases, strict=False))

@@ -14,7 +14,7 @@ from schedd.trials.bench.alternatives import Alternatives
 from schedd.trials.bench.arrivals import admitting, periodic, poisson
 from schedd.trials.bench.contender import Contender, Load
 from schedd.trials.bench.sender import DIFFERENT_INPUTS
-from schedd.trials.bench.session import Session, door_url, served
+from schedd.trials.bench.session import Session, served, transport_url
 from schedd.trials.bench.setups import SETUPS
 from schedd.trials.catalog import Table, critical
 from schedd.trials.daemon import TrialDaemon
@@ -69,7 +69,7 @@ class InterferencePlan(NamedTuple):
             if setup.poisson:
                 repeated = [t for t in self.rounds(name) for _ in range(1 + len(self.backgrounds))]
                 terms |= admitting(repeated, setup.rate_hz)
-                before = workloads.get(setup.workload, terms)  # for the other door
+                before = workloads.get(setup.workload, terms)  # for the other transport
                 terms["burst"] = max(terms["burst"], before["burst"])
             workloads[setup.workload] = models[setup.critical] | terms | group
             for background in self.backgrounds:
@@ -82,7 +82,7 @@ def measure(bench: Session, plan: InterferencePlan) -> None:
     timed: set[str] = set()
     for names in plan.stages():
         with contextlib.ExitStack() as stack:
-            ours = [name for name in names if SETUPS[name].door]
+            ours = [name for name in names if SETUPS[name].transport]
             schedd = _Schedd(bench, stack, plan, ours) if ours else None
             models = {SETUPS[name].critical for name in names}
             others = (
@@ -91,7 +91,7 @@ def measure(bench: Session, plan: InterferencePlan) -> None:
             timed |= models
             contenders = schedd.contenders() if schedd else []
             contenders += others.contenders() if others else []
-            _take_turns(bench, plan, contenders)
+            _interleave(bench, plan, contenders)
             bench.say("stopping")
 
 
@@ -111,8 +111,8 @@ class _Schedd:
             bench.daemon(workloads, gates=SETUPS[names[0]].gates)
         )
         self._clients: dict[str, tuple[Remote, Remote]] = {
-            door: (stack.enter_context(served()), stack.enter_context(served()))
-            for door in {SETUPS[name].door or "" for name in names}
+            transport: (stack.enter_context(served()), stack.enter_context(served()))
+            for transport in {SETUPS[name].transport or "" for name in names}
         }
 
     def contenders(self) -> list[Contender]:
@@ -121,14 +121,14 @@ class _Schedd:
             status = bench.wait_ready(daemon)
             for name in self._names:
                 setup = SETUPS[name]
-                assert setup.door is not None
-                sender, loader = self._clients[setup.door]
+                assert setup.transport is not None
+                sender, loader = self._clients[setup.transport]
                 with bench.attempt(name):
-                    if setup.door not in connected:
-                        url = door_url(setup.door, daemon, status)
+                    if setup.transport not in connected:
+                        url = transport_url(setup.transport, daemon, status)
                         sender.ask("connect", url, daemon.node, "camera")
                         loader.ask("connect", url, daemon.node, "background")
-                        connected.add(setup.door)
+                        connected.add(setup.transport)
                     sender.ask("prepare", setup.workload)
                     loads = {}
                     for background in self._plan.backgrounds:
@@ -140,7 +140,7 @@ class _Schedd:
         return contenders
 
 
-def _take_turns(bench: Session, plan: InterferencePlan, contenders: Sequence[Contender]) -> None:
+def _interleave(bench: Session, plan: InterferencePlan, contenders: Sequence[Contender]) -> None:
     """A contender with fewer jobs has its rounds spread over the whole run too."""
     failed: set[int] = set()
     turns = []

@@ -9,8 +9,8 @@ from schedd.trials import catalog
 from schedd.trials.bench import calls, footprint
 from schedd.trials.bench.contender import Load, busy
 from schedd.trials.bench.records import Figure, Pace, per_second
-from schedd.trials.bench.session import Session, door_url
-from schedd.trials.bench.setups import DOORS
+from schedd.trials.bench.session import Session, transport_url
+from schedd.trials.bench.setups import TRANSPORTS
 from schedd.trials.catalog import Table
 from schedd.trials.daemon import TrialDaemon
 from schedd.trials.remote import Remote
@@ -19,7 +19,7 @@ PARTS = ("calls", "small-jobs", "gains", "compile", "footprint")
 _LEAST_SMALL_JOBS = {"socket": 5000, "mqtt": 3000}
 _CLIENTS = 4
 _IN_FLIGHT = 16
-_SETTLE_S = 0.2
+_WARMUP_S = 0.2
 
 
 def measure(bench: Session, parts: Collection[str], seconds: float) -> None:
@@ -32,7 +32,7 @@ def measure(bench: Session, parts: Collection[str], seconds: float) -> None:
         start = time.monotonic()
         daemon = stack.enter_context(bench.daemon(workloads))
         bare = stack.enter_context(bench.bare(calls.models(bench) if "calls" in parts else {}))
-        crowds = {door: [caller() for _ in range(_CLIENTS)] for door in DOORS}
+        crowds = {transport: [caller() for _ in range(_CLIENTS)] for transport in TRANSPORTS}
         status = bench.wait_ready(daemon)
         name = f"start-up, {len(workloads)} workloads"
         bench.write(Figure(name, time.monotonic() - start, "s"))
@@ -40,19 +40,19 @@ def measure(bench: Session, parts: Collection[str], seconds: float) -> None:
             footprint.memory(bench, daemon, status, "at start")
 
         urls = {}
-        for door, crowd in crowds.items():
-            with bench.attempt(door):
-                url = door_url(door, daemon, status)
+        for transport, crowd in crowds.items():
+            with bench.attempt(transport):
+                url = transport_url(transport, daemon, status)
                 for number, process in enumerate(crowd):
-                    process.ask("connect", url, daemon.node, f"{door}-{number}")
-                urls[door] = url
-        crowds = {door: crowds[door] for door in urls}
+                    process.ask("connect", url, daemon.node, f"{transport}-{number}")
+                urls[transport] = url
+        crowds = {transport: crowds[transport] for transport in urls}
         if not crowds:
             raise ScheddError("no client could connect")
         first = next(iter(crowds.values()))
 
         if "calls" in parts:
-            callers = {door: crowd[0] for door, crowd in crowds.items()}
+            callers = {transport: crowd[0] for transport, crowd in crowds.items()}
             calls.measure(bench, urls, callers, bare, first[-1], seconds)
         if "small-jobs" in parts:
             _small_jobs(bench, crowds, seconds)
@@ -96,12 +96,12 @@ def _workloads(bench: Session, parts: Collection[str]) -> dict[str, Table]:
 
 
 def _small_jobs(bench: Session, crowds: Mapping[str, Sequence[Remote]], seconds: float) -> None:
-    for door, crowd in crowds.items():
+    for transport, crowd in crowds.items():
         for workload, label in {"small": "", "small-batched": ", with batch"}.items():
-            with bench.attempt(name := f"small jobs, {door}{label}"):
+            with bench.attempt(name := f"small jobs, {transport}{label}"):
                 bench.say(name)
                 rate = _jobs_per_s(crowd, workload, ("prepare_encoded", "tensors"), seconds)
-                bench.write(Figure(name, rate, "a second", at_least=_LEAST_SMALL_JOBS[door]))
+                bench.write(Figure(name, rate, "a second", at_least=_LEAST_SMALL_JOBS[transport]))
 
 
 def _gain(
@@ -126,8 +126,8 @@ def _jobs_per_s(
     for process in crowd:
         process.ask(order[0], workload, workload, *order[1:])
     with busy([Load(process, [workload], _IN_FLIGHT) for process in crowd]) as finished:
-        start = time.monotonic() + _SETTLE_S
-        time.sleep(_SETTLE_S + seconds)
+        start = time.monotonic() + _WARMUP_S
+        time.sleep(_WARMUP_S + seconds)
     return per_second([Pace.of(finished, start, start + seconds)]) or 0
 
 

@@ -17,7 +17,7 @@ _LONGEST_BAR_MS = 7  # or one overloaded contender would flatten all the others
 def plotted(rows: Sequence[Row]) -> list[Row]:
     """schedd as it comes, and the alternatives under the same arrivals."""
     setups = ((row, SETUPS[row.setup]) for row in rows)
-    return [row for row, setup in setups if setup.default or (setup.way and not setup.poisson)]
+    return [row for row, setup in setups if setup.default or (setup.baseline and not setup.poisson)]
 
 
 def plot(rows: Sequence[Row], device: str, path: Path) -> None:
@@ -47,7 +47,7 @@ def _draw(panel: Axes, rows: dict[int, Row]) -> None:
     for place, row in rows.items():
         added, low, high = (min(ms, most) for ms in (row.client.added_p99, *row.interval))
         cut = most < row.client.added_p99 < math.inf
-        ours = SETUPS[row.setup].door is not None
+        ours = SETUPS[row.setup].transport is not None
         panel.barh(place, added, 0.62, color=_OURS if ours else _OTHERS)
         panel.plot([low, high], [place, place], color=_INK, linewidth=0.8)
         label = f"{added:.2f}" if math.isfinite(row.client.added_p99) else "missed"

@@ -52,7 +52,7 @@ class CpuReplay:
         """Nothing is ever queued."""
 
 
-class Lane:
+class CudaStream:
     """A stream in a context. Its own thread captures, so that it has its own library handles."""
 
     def __init__(self, green: Mapping[str, SmRequest], partition: str, urgent: bool) -> None:
@@ -70,8 +70,8 @@ class Lane:
 
 
 class GpuReplay:
-    def __init__(self, lane: Lane, module: torch.nn.Module, inputs: Arrays) -> None:
-        self._context, self._stream = lane.context, lane.stream
+    def __init__(self, stream: CudaStream, module: torch.nn.Module, inputs: Arrays) -> None:
+        self._context, self._stream = stream.context, stream.stream
         host = {name: torch.from_numpy(array).pin_memory() for name, array in inputs.items()}
         device = {name: tensor.cuda() for name, tensor in host.items()}
         expected = [tensor.cpu() for tensor in _forward(module, device)]

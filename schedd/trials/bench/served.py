@@ -1,4 +1,4 @@
-"""A client of schedd, through one door, as critical sender or as background load."""
+"""A client of schedd, through one transport, as critical sender or as background load."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ class Served(Sender):
 
         self._busy, self.finished = True, []
         self._loops = [
-            asyncio.create_task(repeat(name, lane)) for name in names for lane in range(in_flight)
+            asyncio.create_task(repeat(name, first)) for name in names for first in range(in_flight)
         ]
 
     async def stop(self) -> list[float]:

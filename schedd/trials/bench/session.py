@@ -92,8 +92,8 @@ def served() -> Remote:
     return Remote("schedd.trials.bench.served:served")
 
 
-def door_url(door: str, daemon: TrialDaemon, status: Status) -> str:
-    if url := daemon.url if door == "mqtt" else status.socket:
+def transport_url(transport: str, daemon: TrialDaemon, status: Status) -> str:
+    if url := daemon.url if transport == "mqtt" else status.socket:
         return url
     raise ScheddError("the daemon has no socket")
 

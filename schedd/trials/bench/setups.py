@@ -6,7 +6,7 @@ from typing import NamedTuple
 from schedd.errors import ScheddError, suggest
 
 BACKGROUNDS = {"vit": "ViT-L/16, batch 32", "decode": "decode", "gemm": "GEMM"}
-DOORS = {"socket": "socket", "mqtt": "MQTT"}
+TRANSPORTS = {"socket": "socket", "mqtt": "MQTT"}
 _UNTUNED = {"detr": "DETR", "whisper": "Whisper-tiny", "distilbert": "DistilBERT", "gpt2": "GPT-2"}
 
 
@@ -19,8 +19,8 @@ class Seat(NamedTuple):
 
 class Setup(NamedTuple):
     label: str
-    door: str | None = None  # schedd's; an alternative has none
-    way: str | None = None  # an alternative's
+    transport: str | None = None  # schedd's; an alternative has none
+    baseline: str | None = None  # an alternative's
     poisson: bool = False
     grouped: bool = False
     gates: bool = True
@@ -30,7 +30,7 @@ class Setup(NamedTuple):
     @property
     def default(self) -> bool:
         """Whether it is schedd as the headline figures have it."""
-        return self.door is not None and self == Setup(self.label, self.door)
+        return self.transport is not None and self == Setup(self.label, self.transport)
 
     @property
     def workload(self) -> str:
@@ -40,24 +40,26 @@ class Setup(NamedTuple):
         return background + "-grouped" * self.grouped
 
 
-def _through(door: str) -> dict[str, Setup]:
-    label = f"schedd, {DOORS[door]}"
+def _through(transport: str) -> dict[str, Setup]:
+    label = f"schedd, {TRANSPORTS[transport]}"
     return {
-        door: Setup(label, door),
-        f"{door}-poisson": Setup(f"{label}, Poisson", door, poisson=True),
-        f"{door}-group": Setup(f"{label}, Poisson, one group", door, poisson=True, grouped=True),
-        f"{door}-host": Setup(f"{label}, gates off", door, gates=False),
+        transport: Setup(label, transport),
+        f"{transport}-poisson": Setup(f"{label}, Poisson", transport, poisson=True),
+        f"{transport}-group": Setup(
+            f"{label}, Poisson, one group", transport, poisson=True, grouped=True
+        ),
+        f"{transport}-host": Setup(f"{label}, gates off", transport, gates=False),
     }
 
 
 SETUPS = {
     **_through("socket"),
     **_through("mqtt"),
-    "processes": Setup("separate processes", way="processes"),
-    "processes-poisson": Setup("separate processes, Poisson", way="processes", poisson=True),
-    "streams": Setup("priority streams", way="streams"),
-    "mps": Setup("MPS, client priority", way="mps"),
-    "green": Setup("green contexts", way="green"),
+    "processes": Setup("separate processes", baseline="processes"),
+    "processes-poisson": Setup("separate processes, Poisson", baseline="processes", poisson=True),
+    "streams": Setup("priority streams", baseline="streams"),
+    "mps": Setup("MPS, client priority", baseline="mps"),
+    "green": Setup("green contexts", baseline="green"),
     **{
         name: Setup(f"schedd, socket, {label}", "socket", critical=name, rate_hz=rate_hz)
         for (name, label), rate_hz in zip(_UNTUNED.items(), (50, 100, 100, 100), strict=True)
@@ -65,8 +67,8 @@ SETUPS = {
 }
 _FAMILIES = {
     "all": [name for name in SETUPS if name not in _UNTUNED],
-    "schedd": [name for name, setup in SETUPS.items() if setup.door and name not in _UNTUNED],
-    "alternatives": [name for name, setup in SETUPS.items() if setup.way],
+    "schedd": [name for name, setup in SETUPS.items() if setup.transport and name not in _UNTUNED],
+    "alternatives": [name for name, setup in SETUPS.items() if setup.baseline],
     "untuned": list(_UNTUNED),
 }
 

@@ -144,7 +144,7 @@ def _row(
         misses=latencies.count(math.inf),
         misses_alone=pooled(alone).count(math.inf),
         problem=first_problem([*loaded, *alone]),
-        differing=differing if SETUPS[first.setup].door else None,
+        differing=differing if SETUPS[first.setup].transport else None,
         client=Tails.of(pooled(alone), latencies),
         interval=_interval(alone, loaded),
         control=Tails.of(*halves).added_p99 if all(halves) else None,

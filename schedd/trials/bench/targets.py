@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from schedd.trials.bench.records import Figure
-from schedd.trials.bench.setups import DOORS, SETUPS, Setup
+from schedd.trials.bench.setups import SETUPS, TRANSPORTS, Setup
 from schedd.trials.bench.summary import Call, DisbRow, Row, difference
 
 _LEAST_THROUGHPUT = 85
@@ -34,16 +34,16 @@ class Target(NamedTuple):
 def interference_targets(rows: Sequence[Row]) -> Iterator[Target]:
     for row in rows:
         setup, added = SETUPS[row.setup], row.client.added_p99
-        if not setup.door:
+        if not setup.transport:
             continue
         name, long_kernels = f"{row.setup}, {row.background}", row.background == "gemm"
-        rivals = [
+        baselines = [
             other
             for other in rows
-            if SETUPS[other.setup].way
+            if SETUPS[other.setup].baseline
             and (other.background, SETUPS[other.setup].poisson) == (row.background, setup.poisson)
         ]
-        best = min(rivals, key=lambda other: other.client.added_p99, default=None)
+        best = min(baselines, key=lambda other: other.client.added_p99, default=None)
         if limit := _most_added_ms(setup, long_kernels):
             yield Target(f"{name}: added p99", added, "<=", limit, "ms")
         if best and setup.default:
@@ -77,12 +77,18 @@ def call_targets(calls: Iterable[Call]) -> Iterator[Target]:
         if p50.keys() >= {name, *floor}:
             own = difference(p50[name], sum(p50[each] for each in floor))
             yield Target(f"{name}: schedd's own time, p50", own, "<=", 0.30, "ms")
-    for door in DOORS:
-        names = [f"{size}, {way}" for way in (f"{door}, shm", "bare replay") for size in _FRAMES]
+    for transport in TRANSPORTS:
+        names = [
+            f"{size}, {baseline}"
+            for baseline in (f"{transport}, shm", "bare replay")
+            for size in _FRAMES
+        ]
         if p50.keys() >= set(names):
             large, small, large_copy, small_copy = (p50[name] for name in names)
             more = difference(large, small) - (large_copy - small_copy)
-            yield Target(f"1080p, {door}, shm: over 224x224 and the copy", more, "<=", 0.5, "ms")
+            yield Target(
+                f"1080p, {transport}, shm: over 224x224 and the copy", more, "<=", 0.5, "ms"
+            )
 
 
 def figure_targets(figures: Iterable[Figure]) -> Iterator[Target]:

@@ -1,4 +1,4 @@
-"""One client process of the soak: calls through both doors, and judges each answer."""
+"""One client process of the soak: calls through both transports, and judges each answer."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from schedd.trials.soak.workloads import CRITICAL, CRITICAL_HZ, ROLES, Role
 
 Encoding = Literal["json", "tensors", "shm", "image"]
 ENCODINGS: tuple[Encoding, ...] = ("json", "tensors", "shm", "image")
-_CALLS_AT_ONCE = 4  # through each door
+_CALLS_AT_ONCE = 4  # through each transport
 _AFTER_REFUSAL_S = 0.005
 _BY_A_FAULT = (
     Reason.WORKER_LOST,
@@ -48,20 +48,22 @@ class SoakClient:
         self._replies: Counter[JobId] = Counter()
         self._loops: list[asyncio.Task[None]] = []
         self._calling = False
-        self._sums: dict[tuple[str, str], RunningSum] = defaultdict(RunningSum)  # by door, workload
+        self._sums: dict[tuple[str, str], RunningSum] = defaultdict(
+            RunningSum
+        )  # by transport, workload
         self._frames: dict[tuple[str, str], Array] = {}
 
     async def begin(self) -> None:
         self._calling = True
         sums = [name for name, role in self.roles.items() if role.kind == "sum"]
         others = [name for name in self.roles if name not in (CRITICAL, *sums)]
-        for door in self.clients:
-            loops = [self._keep_calling(door, others, 0) for _ in range(_CALLS_AT_ONCE)]
-            loops += [self._keep_calling(door, [name], 0) for name in sums]
-            loops.append(self._keep_calling(door, [CRITICAL], 1 / CRITICAL_HZ))
+        for transport in self.clients:
+            loops = [self._keep_calling(transport, others, 0) for _ in range(_CALLS_AT_ONCE)]
+            loops += [self._keep_calling(transport, [name], 0) for name in sums]
+            loops.append(self._keep_calling(transport, [CRITICAL], 1 / CRITICAL_HZ))
             self._loops += map(asyncio.create_task, loops)
 
-    async def rest(self) -> None:
+    async def finish(self) -> None:
         """Returns when every call has."""
         self._calling = False
         await asyncio.gather(*self._loops)
@@ -80,7 +82,7 @@ class SoakClient:
 
     async def call(
         self,
-        door: str,
+        transport: str,
         workload: str,
         encoding: Encoding,
         *,
@@ -90,13 +92,13 @@ class SoakClient:
         """Whether the job was ok. `hasty_s` is a timeout that it may well run into."""
         tally, role, began = self._tally, self.roles[workload], time.monotonic()
         x = np.frombuffer(self._random.randbytes(np.prod(SHAPE).item()), np.uint8).reshape(SHAPE)
-        what = f"{workload} by {door}/{encoding}"
-        state = self._sums[door, workload] if role.kind == "sum" else None
+        what = f"{workload} by {transport}/{encoding}"
+        state = self._sums[transport, workload] if role.kind == "sum" else None
         tally.sent += 1
         try:
             async with asyncio.timeout(self.hanging_after_s):
                 timeout_s = hasty_s or self.timeout_s
-                result = await self._infer(door, workload, encoding, x, reset, timeout_s)
+                result = await self._infer(transport, workload, encoding, x, reset, timeout_s)
             if state:
                 right = state.stepped(x, result.timing.step, result["y"], reset=reset)
                 tally.steps += right
@@ -113,7 +115,9 @@ class SoakClient:
             if hasty_s:
                 tally.given_up += 1
             else:
-                tally.silences.append(Silence(door, began, time.monotonic(), f"{what}: {error}"))
+                tally.silences.append(
+                    Silence(transport, began, time.monotonic(), f"{what}: {error}")
+                )
         except JobError as error:
             if state and error.reason == Reason.STATE_LOST:
                 state.lose()
@@ -124,24 +128,30 @@ class SoakClient:
             tally.fault("wrong", f"{what}: {error!r}")
         else:
             if right:
-                tally.right[f"{door}/{encoding}"] += 1
+                tally.right[f"{transport}/{encoding}"] += 1
                 tally.slowest_s = max(tally.slowest_s, time.monotonic() - began)
                 return True
             tally.fault("wrong", f"{what}: {dict(result)} does not follow from {x.ravel()}")
         return False
 
     async def _infer(
-        self, door: str, workload: str, encoding: Encoding, x: Array, reset: bool, timeout_s: float
+        self,
+        transport: str,
+        workload: str,
+        encoding: Encoding,
+        x: Array,
+        reset: bool,
+        timeout_s: float,
     ) -> Result:
-        client = self.clients[door]
+        client = self.clients[transport]
         if encoding == "image":
             Image.fromarray(x[0]).save(png := io.BytesIO(), "PNG")
             file = png.getvalue()
             return await client.infer_image(workload, file, reset=reset, timeout_s=timeout_s)
         if encoding == "shm" and self.roles[workload].kind == "sum":  # it has one call at a time
-            if (door, workload) not in self._frames:
-                self._frames[door, workload] = client.shared_array(SHAPE, np.uint8)
-            frame = self._frames[door, workload]
+            if (transport, workload) not in self._frames:
+                self._frames[transport, workload] = client.shared_array(SHAPE, np.uint8)
+            frame = self._frames[transport, workload]
             frame[:] = x
             try:
                 return await client.infer(workload, x=frame, reset=reset, timeout_s=timeout_s)
@@ -151,16 +161,16 @@ class SoakClient:
             workload, x=x, encoding=encoding, reset=reset, timeout_s=timeout_s
         )
 
-    async def _keep_calling(self, door: str, workloads: list[str], gap_s: float) -> None:
+    async def _keep_calling(self, transport: str, workloads: list[str], gap_s: float) -> None:
         random = self._random
         while self._calling:
             workload, encoding = random.choice(workloads), random.choice(ENCODINGS)
-            state = self._sums[door, workload] if self.roles[workload].kind == "sum" else None
+            state = self._sums[transport, workload] if self.roles[workload].kind == "sum" else None
             # Each step without an outcome doubles the states that there may be.
             may_hurry = workload != CRITICAL and (not state or state.is_certain)
             hasty = may_hurry and random.random() < (_HASTY_STEPS if state else _HASTY_JOBS)
             ok = await self.call(
-                door,
+                transport,
                 workload,
                 encoding,
                 reset=bool(state) and random.random() < _RESETS,
@@ -173,8 +183,8 @@ class SoakClient:
 async def connected(urls: Mapping[str, str], node: str, seed: str) -> AsyncIterator[SoakClient]:
     caller = SoakClient(seed)
     async with contextlib.AsyncExitStack() as stack:
-        for door, url in urls.items():
+        for transport, url in urls.items():
             client = Client(url, node=node, on_reply=caller.note_reply)
-            caller.clients[door] = await stack.enter_async_context(client)
+            caller.clients[transport] = await stack.enter_async_context(client)
             await client.wait_ready()
         yield caller

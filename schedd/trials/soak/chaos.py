@@ -17,7 +17,7 @@ from schedd.trials.broker import TrialBroker
 from schedd.trials.daemon import TrialDaemon
 from schedd.trials.soak.models import overwrite_weights
 from schedd.trials.soak.report import Span
-from schedd.trials.soak.workloads import ROLES, TUNED, Cast
+from schedd.trials.soak.workloads import ROLES, TUNED, SoakWorkloads
 
 _RECOVERS_WITHIN_S = 120
 _WATCH_S = 0.5
@@ -29,26 +29,28 @@ class Chaos:
         daemon: TrialDaemon,
         broker: TrialBroker,
         watcher: BlockingClient,
-        cast: Cast,
+        workloads: SoakWorkloads,
         random: Random,
     ) -> None:
         self._daemon, self._broker, self._watcher = daemon, broker, watcher
-        self._cast, self._random = cast, random
+        self._workloads, self._random = workloads, random
         self.injected: Counter[str] = Counter()
         self.outages: list[tuple[float, float]] = []
-        self.rollouts = [Span(0, 0)]  # for each version of the weights: the reload that brought it
+        self.weight_reloads = [
+            Span(0, 0)
+        ]  # for each version of the weights: the reload that brought it
 
-    def strike_thrice(self) -> None:
+    def inject_faults(self) -> None:
         """One of each kind, not waiting for recovery, so that faults also meet each other."""
         faults = [self._kill_worker, self._restart_broker, self._reload]
         for fault in self._random.sample(faults, len(faults)):
             time.sleep(self._random.uniform(0, 1.5))
             fault()
 
-    def settle(self) -> Status:
+    def restore(self) -> Status:
         """Goes back to the first config, and waits until all of it serves."""
         asked_ns = time.monotonic_ns()
-        self._send_config(self._cast.settings())
+        self._send_config(self._workloads.settings())
         verdict = self._await(lambda s: s.reload and s.reload.began_ns >= asked_ns).reload
         if verdict and verdict.problem:
             raise ScheddError(f"a good config was rejected: {verdict.problem}")
@@ -57,23 +59,23 @@ class Chaos:
 
     def replace_weights(self) -> Status:
         """They must not be served until a reload, even by a worker that has restarted."""
-        pid = self.settle().workloads[TUNED].worker_pid
-        overwrite_weights(self._cast.tuned_model, len(self.rollouts))
+        pid = self.restore().workloads[TUNED].worker_pid
+        overwrite_weights(self._workloads.tuned_model, len(self.weight_reloads))
         self.injected["weights_overwritten"] += 1
         time.sleep(_WATCH_S)
-        if pid and len(self.rollouts) % 2:
+        if pid and len(self.weight_reloads) % 2:
             self._kill(self._run("schedd.worker").get(pid), "worker_kills")
             time.sleep(4 * _WATCH_S)
         asked = time.monotonic()
-        self.rollouts.append(Span(asked, math.inf))
-        status = self.settle()
-        self.rollouts[-1] = Span(asked, time.monotonic())
+        self.weight_reloads.append(Span(asked, math.inf))
+        status = self.restore()
+        self.weight_reloads[-1] = Span(asked, time.monotonic())
         time.sleep(_WATCH_S)  # for calls that only the new ones may answer
         return status
 
     def _kill_worker(self) -> None:
         def targets(status: Status) -> list[int]:
-            return [p for n, w in status.workloads.items() if (p := w.worker_pid) and _is_prey(n)]
+            return [p for n, w in status.workloads.items() if (p := w.worker_pid) and _may_kill(n)]
 
         pid = self._random.choice(targets(self._await(targets)))
         self._kill(self._run("schedd.worker").get(pid), "worker_kills")
@@ -91,7 +93,7 @@ class Chaos:
         self.outages.append((down, time.monotonic()))
 
     def _reload(self) -> None:
-        self._send_config(self._cast.varied(self._random))
+        self._send_config(self._workloads.varied(self._random))
 
     def _send_config(self, changes: Mapping[str, Any]) -> None:
         self._daemon.send_config(changes)
@@ -123,7 +125,7 @@ class Chaos:
         raise ScheddError("the daemon ended")
 
 
-def _is_prey(workload: str) -> bool:
+def _may_kill(workload: str) -> bool:
     return workload in ROLES and not ROLES[workload].spared
 
 

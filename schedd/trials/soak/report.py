@@ -21,7 +21,7 @@ _MAY_GROW = {
 class Silence(NamedTuple):
     """A call that ended with an error in place of an outcome."""
 
-    door: str
+    transport: str
     began: float
     ended: float
     detail: str
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 @dataclass
 class Tally:
     sent: int = 0
-    right: Counter[str] = field(default_factory=Counter)  # by door and encoding
+    right: Counter[str] = field(default_factory=Counter)  # by transport and encoding
     not_ok: Counter[str] = field(default_factory=Counter)  # by reason
     silences: list[Silence] = field(default_factory=list)
     faults: Counter[Fault] = field(default_factory=Counter)
@@ -92,23 +92,23 @@ def judge(
     injected: Mapping[str, int],
     rounds: Sequence[Gauges],
     mishaps: Sequence[str],
-    rollouts: Sequence[Span] = (),
+    weight_reloads: Sequence[Span] = (),
 ) -> Report:
     """`outages` are the times when the broker was down, and `mishaps` what else went wrong.
 
-    `rollouts` are the reloads that brought each version of the weights.
+    `weight_reloads` are the reloads that brought each version of the weights.
     """
     tally, excused = tally + Tally(), 0
-    for door, began, ended, detail in tally.silences:
+    for transport, began, ended, detail in tally.silences:
         cut_off = any(began <= up + _NOTICED_WITHIN_S and down <= ended for down, up in outages)
-        if door == "mqtt" and cut_off:
+        if transport == "mqtt" and cut_off:
             excused += 1
         else:
             tally.fault("missing", detail)
     for version, (first, last) in tally.versions.items():
-        if version not in range(len(rollouts)) or first < rollouts[version].first:
+        if version not in range(len(weight_reloads)) or first < weight_reloads[version].first:
             tally.fault("wrong", f"version {version} of the weights answered before its reload")
-        elif any(last > later.last for later in rollouts[version + 1 :]):
+        elif any(last > later.last for later in weight_reloads[version + 1 :]):
             tally.fault("wrong", f"version {version} of the weights answered after the next reload")
     gauges = {name: [each[name] for each in rounds] for name in (rounds[0] if rounds else ())}
     problems = [f"{n} {kind}, such as {tally.examples[kind]}" for kind, n in tally.faults.items()]

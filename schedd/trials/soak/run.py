@@ -1,4 +1,4 @@
-"""A soak goes in rounds: jobs under faults, then a rest in which the gauges are read."""
+"""A soak goes in rounds: jobs under faults, then a pause in which the gauges are read."""
 
 import contextlib
 import re
@@ -20,9 +20,9 @@ from schedd.trials.soak.caller import ENCODINGS
 from schedd.trials.soak.chaos import Chaos
 from schedd.trials.soak.gauges import read_gauges
 from schedd.trials.soak.report import Gauges, Report, Tally, judge
-from schedd.trials.soak.workloads import ROLES, Cast
+from schedd.trials.soak.workloads import ROLES, SoakWorkloads
 
-_DOORS = ("mqtt", "socket")
+_TRANSPORTS = ("mqtt", "socket")
 _PATIENCE_S = 120
 _UNEXPLAINED = re.compile(r"Traceback.*(\n .*)*\n.*|its worker (hung|exited|was stopped from).*")
 
@@ -39,16 +39,16 @@ class SoakPlan(NamedTuple):
 def soak(plan: SoakPlan, broker: TrialBroker, tell: Callable[[str], None]) -> Report:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="schedd-soak-")))
-        cast = Cast(folder, sources=plan.clients * len(_DOORS))
+        workloads = SoakWorkloads(folder, sources=plan.clients * len(_TRANSPORTS))
         place = {"device": {"id": "cpu"}, "admission": {"profile_dir": str(folder)}}
-        daemon = stack.enter_context(trial_daemon(cast.settings() | place | broker.settings))
+        daemon = stack.enter_context(trial_daemon(workloads.settings() | place | broker.settings))
         if log := plan.log:
             log.write_text("")  # fails now, if it is going to
             stack.callback(lambda: log.write_text(daemon.log))
         first = daemon.wait_ready(_PATIENCE_S)
         watcher = stack.enter_context(BlockingClient(first.socket, node=daemon.node))
-        chaos = Chaos(daemon, broker, watcher, cast, Random(plan.seed))
-        urls = dict(zip(_DOORS, (daemon.url, first.socket), strict=True))
+        chaos = Chaos(daemon, broker, watcher, workloads, Random(plan.seed))
+        urls = dict(zip(_TRANSPORTS, (daemon.url, first.socket), strict=True))
         callers = [
             stack.enter_context(
                 Remote(
@@ -68,25 +68,25 @@ def soak(plan: SoakPlan, broker: TrialBroker, tell: Callable[[str], None]) -> Re
                 tell(f"round {number} of {plan.rounds}")
                 _load(callers, chaos, plan.jobs * number / plan.rounds, give_up)
                 now = chaos.replace_weights().workloads
-                _ask_all(callers, "rest")
+                _ask_all(callers, "finish")
                 rounds.append(read_gauges(daemon))
             spared = (name for name, role in ROLES.items() if role.spared)
             lost = (n for n in spared if now[n].worker_pid != first.workloads[n].worker_pid)
             mishaps += (f"{name} was spared, yet lost its worker" for name in lost)
         except ScheddError as error:
             mishaps.append(str(error))
-            _ask_all(callers, "rest")
+            _ask_all(callers, "finish")
         tally = sum(_ask_all(callers, "tally"), Tally())
-        ways = (f"{door}/{encoding}" for door in _DOORS for encoding in ENCODINGS)
+        ways = (f"{transport}/{encoding}" for transport in _TRANSPORTS for encoding in ENCODINGS)
         mishaps += (f"no job was ok by {way}" for way in ways if not tally.right[way])
         mishaps += _stop(daemon)
-        return judge(tally, chaos.outages, chaos.injected, rounds, mishaps, chaos.rollouts)
+        return judge(tally, chaos.outages, chaos.injected, rounds, mishaps, chaos.weight_reloads)
 
 
 def _load(callers: Sequence[Remote], chaos: Chaos, jobs: float, give_up: float) -> None:
     _ask_all(callers, "begin")
     while True:
-        chaos.strike_thrice()
+        chaos.inject_faults()
         if (done := sum(_ask_all(callers, "right_answers"))) >= jobs:
             return
         if time.monotonic() > give_up:

@@ -29,7 +29,7 @@ ROLES = {
 }
 
 
-class Cast:
+class SoakWorkloads:
     def __init__(self, folder: Path, sources: int) -> None:
         self._tables = {n: _table(folder / f"{n}.onnx", role, sources) for n, role in ROLES.items()}
         self.tuned_model = Path(self._tables[TUNED]["model"])

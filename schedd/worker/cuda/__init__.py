@@ -1,1 +1,1 @@
-"""The GPU path: contexts, graph capture, gates and host-side pausing."""
+"""The GPU path: contexts, graph capture, gates and preemption from the host."""

@@ -71,12 +71,12 @@ def _primary_context() -> Context:
 
 
 @functools.cache
-def _green_contexts(wants: tuple[tuple[str, SmRequest], ...]) -> dict[str, Context]:
+def _green_contexts(requests: tuple[tuple[str, SmRequest], ...]) -> dict[str, Context]:
     """All come from one split, which is what makes them disjoint."""
     primary, device = _primary_context(), _device()
     primary.enter()
     groups, remainder = smallest_sm_split(device)
-    shares = share_sms(dict(wants), len(groups), groups[0].sm.smCount, remainder.sm.smCount)
+    shares = share_sms(dict(requests), len(groups), groups[0].sm.smCount, remainder.sm.smCount)
     contexts = {}
     for name, share in shares.items():
         parts = [groups[index] for index in share.groups]

@@ -71,11 +71,11 @@ class Graph:
             pieces.append(self._instantiate(clone))
         return pieces
 
-    def stretches_ms(self, gate_address: int | None) -> tuple[list[float], float]:
+    def sections_ms(self, gate_address: int | None) -> tuple[list[float], float]:
         """How long the work from each break to the next takes, and what stopping at one costs.
 
         That cost shows as the difference between stopping at every break and at every other one.
-        With a gate, critical work can interrupt the timing.
+        With a gate, critical work can preempt the timing.
         """
         end, *stamps = (call(cu.cuEventCreate, 0) for _ in range(len(self.breaks) + 1))
         add_gate = self._gate_adder(gate_address) if gate_address else None
@@ -94,16 +94,15 @@ class Graph:
                 call(cu.cuStreamSynchronize, self._stream)
                 runs.append([call(cu.cuEventElapsedTime, a, b) for a, b in spans])
             call(cu.cuGraphExecDestroy, stamped)
-            return [
-                sorted(times)[1] for times in zip(*runs, strict=True)
-            ]  # others may hold a pause
+            # The slower runs may have been preempted.
+            return [sorted(times)[1] for times in zip(*runs, strict=True)]
 
         fine, coarse = measure(1), measure(2)
         for event in (end, *stamps):
             call(cu.cuEventDestroy, event)
         cost_ms = (sum(fine) - sum(coarse)) / max(1, len(fine) - len(coarse))
         cost_ms = min(max(0.0, cost_ms), min(fine))
-        return [stretch - cost_ms for stretch in fine], cost_ms
+        return [section - cost_ms for section in fine], cost_ms
 
     def launches(self) -> dict[int, tuple[Any, int, Kernel]]:
         """Each kernel node's function, dynamic shared memory and shape."""
@@ -126,11 +125,11 @@ class Graph:
                 found[index] = function, p.sharedMemBytes, kernel
         return found
 
-    def kernels(self, stretches_ms: Sequence[float]) -> tuple[tuple[Kernel, float], ...]:
+    def kernels(self, sections_ms: Sequence[float]) -> tuple[tuple[Kernel, float], ...]:
         """Each shape of kernel, and the time spent in it."""
         launches, spent = self.launches(), defaultdict[Kernel, float](float)
         spans = pairwise([*self.breaks, len(self._nodes)])
-        for (start, end), ms in zip(spans, stretches_ms, strict=True):
+        for (start, end), ms in zip(spans, sections_ms, strict=True):
             for index in launches.keys() & range(start, end):
                 spent[launches[index][-1]] += ms / (end - start)
         return tuple(spent.items())

@@ -29,7 +29,7 @@ from schedd.worker.runner import Paced, Prepared, Runner, longest_step_ms, quick
 from schedd.worker.slot import ControlWords, Slot
 from schedd.worker.variant import Variant
 
-_FENCE = {"inside": SmRequest(None, 5), "outside": SmRequest(None, 3)}
+_SM_LIMIT = {"inside": SmRequest(None, 5), "outside": SmRequest(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
 _prove_once = functools.cache(prove_gates)
 _pin_once = functools.cache(pin)
@@ -37,23 +37,23 @@ _pin_once = functools.cache(pin)
 
 class CudaRunner(Runner):
     def __init__(
-        self, setup: WorkerSetup, load: Load, signals: ControlWords, context: Context | None = None
+        self, setup: WorkerSetup, load: Load, words: ControlWords, context: Context | None = None
     ) -> None:
-        self._setup, self._load, self._signals = setup, load, signals
+        self._setup, self._load, self._words = setup, load, words
         self._alone = len(setup.channels) == 1
         self._roomy = len(setup.channels) <= _ROOM_FOR_SIDE_STREAMS
         self._context = context or open_context(setup.green, load.partition)
         if not load.without_gates:
             _prove_once(self._context)
-        self._stream = self._context.new_stream(urgent=not load.gives_way)
+        self._stream = self._context.new_stream(urgent=not load.low_priority)
         self.target = Target(int(self._stream), threads=1, between_ops=self.pace)
         # Large GPUs have two halves of L2, and each keeps its own copy of what its SMs read.
         self.cache_bytes = attribute("L2_CACHE_SIZE") // 2
 
-        words = _pin_once(signals.address, mmap.PAGESIZE)
-        self._gate_address = None if load.without_gates else words + ControlWords.GATE
+        page = _pin_once(words.address, mmap.PAGESIZE)
+        self._gate_address = None if load.without_gates else page + ControlWords.GATE
         self._spinner = (
-            Spinner(self._context, words + ControlWords.EXPECTING) if self._roomy else None
+            Spinner(self._context, page + ControlWords.EXPECTING) if self._roomy else None
         )
         self._segments = PinnedSegments()
         self._allocations: dict[int, int] = {}
@@ -129,7 +129,7 @@ class CudaRunner(Runner):
             note=why and f"cannot be captured: {why}",
         )
 
-    def settle(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
+    def measure_memory(self, model_bytes: Callable[[], int]) -> tuple[int, int]:
         memory = model_bytes() + sum(self._allocations.values())
         process = process_gpu_bytes(os.getpid()) if self._alone else None
         context = max(0, process - memory) if process else CONTEXT_BYTES
@@ -137,9 +137,9 @@ class CudaRunner(Runner):
             context += peak_resident_bytes()
         return memory, context
 
-    def fenced(self) -> "CudaRunner | None":
+    def sm_limited(self) -> "CudaRunner | None":
         try:
-            context = open_context(_FENCE, "inside")
+            context = open_context(_SM_LIMIT, "inside")
         except ScheddError:  # too few SMs to split
             self._context.enter()
             return None
@@ -147,20 +147,20 @@ class CudaRunner(Runner):
             call(cu.cuMemFree, address)
         for slot in self._slots:
             call(cu.cuMemHostUnregister, slot.address)
-        return CudaRunner(self._setup, self._load, self._signals, context)
+        return CudaRunner(self._setup, self._load, self._words, context)
 
     def pace(self) -> None:
         """At most two steps are in flight."""
         latest, previous = next(self._in_flight)
         call(cu.cuEventRecord, latest, self._stream)
         call(cu.cuEventSynchronize, previous)
-        self._signals.wait_at_gate()
+        self._words.wait_at_gate()
 
-    def bring_context_in(self) -> None:
+    def prewarm_context(self) -> None:
         if self._spinner:
             self._spinner.start()
             # The job's own first and last calls are quicker for having just been made.
-            self.upload(self._scratch, self._signals.address, 4)
+            self.upload(self._scratch, self._words.address, 4)
             call(cu.cuEventRecord, self._finished[True], self._stream)
 
     def is_busy(self) -> bool:
@@ -184,9 +184,9 @@ class CudaRunner(Runner):
     def _use_graph(self, variant: Variant) -> Prepared:
         variant.warm()  # lazy loading and tuning cannot happen in a capture
         graph = self._capture(variant)
-        stretches_ms, cost_ms = graph.stretches_ms(self._gate_address)
+        sections_ms, cost_ms = graph.sections_ms(self._gate_address)
         spacing_ms = gate_spacing_ms(cost_ms) if self._gate_address else HOST_SPACING_MS
-        runs_ms = pause_points(stretches_ms, spacing_ms)
+        runs_ms = pause_points(sections_ms, spacing_ms)
         points = [graph.breaks[index] for index in runs_ms]
         if self._gate_address:
             blocking_ms = max(runs_ms.values())
@@ -206,7 +206,7 @@ class CudaRunner(Runner):
             blocking_ms=round(max(blocking_ms, 0.001), 3),
             note=self._load.without_gates,
         )
-        return Prepared(execution, sum(stretches_ms), graph.kernels(stretches_ms))
+        return Prepared(execution, sum(sections_ms), graph.kernels(sections_ms))
 
     def _capture(self, variant: Variant) -> Graph:
         def enqueue() -> None:
@@ -219,7 +219,7 @@ class CudaRunner(Runner):
             if self.recover():
                 # Unpaced, a model may take a path of its own, which has now to be warmed too.
                 with contextlib.suppress(Exception):  # the first error has the cause
-                    self._signals.wait_at_gate()
+                    self._words.wait_at_gate()
                     variant.enqueue()
                     self.wait()
                     return Graph(self._context, self._stream, enqueue, variant.model.capturing)

@@ -1,4 +1,4 @@
-"""Chooses where a graph may pause. Pure."""
+"""Chooses a graph's preemption points. Pure."""
 
 from collections.abc import Sequence
 
@@ -14,16 +14,16 @@ def gate_spacing_ms(cost_ms: float) -> float:
     return min(max(cost_ms / _GATES_SHARE, closest), widest)
 
 
-def pause_points(stretches_ms: Sequence[float], spacing_ms: float) -> dict[int, float]:
-    """The fewest stretches to pause before, the first among them, and the run that follows each.
+def pause_points(sections_ms: Sequence[float], spacing_ms: float) -> dict[int, float]:
+    """The fewest sections to pause before, the first among them, and the run that follows each.
 
-    No run exceeds the spacing unless it is a single stretch, which cannot be cut.
+    No run exceeds the spacing unless it is a single section, which cannot be cut.
     """
     runs_ms, point = {0: 0.0}, 0
-    for index, stretch in enumerate(stretches_ms):
-        if index and runs_ms[point] + stretch > spacing_ms:
+    for index, section in enumerate(sections_ms):
+        if index and runs_ms[point] + section > spacing_ms:
             runs_ms[point := index] = 0.0
-        runs_ms[point] += stretch
+        runs_ms[point] += section
     return runs_ms
 
 

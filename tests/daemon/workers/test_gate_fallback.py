@@ -16,10 +16,10 @@ from schedd.worker.runner import GatesUnusable
 
 
 class StuckGates(CpuRunner):
-    def __init__(self, setup, load, signals):
+    def __init__(self, setup, load, words):
         if not load.without_gates:
             raise GatesUnusable("stuck")
-        super().__init__(setup, load, signals)
+        super().__init__(setup, load, words)
 
 
 async def test_the_worker_is_replaced_by_one_without_gates(monkeypatch, caplog):

@@ -27,12 +27,12 @@ class Host:
             self.start(unit)
 
     @property
-    def keepers(self):
+    def holders(self):
         return [unit for unit in self.units if unit.startswith("schedd-keeper-")]
 
     @property
     def services(self):
-        return set(self.units) - set(self.keepers)
+        return set(self.units) - set(self.holders)
 
     def start(self, unit):
         card, pid = self.card, 0
@@ -77,7 +77,7 @@ class Host:
             return "activating\n"
         if verb == "show":
             return "active\n" if unit in self.units else "inactive\n"
-        self.card.change(f"{verb} {'keeper' if unit in self.keepers else unit}")
+        self.card.change(f"{verb} {'keeper' if unit in self.holders else unit}")
         if verb == "isolate":
             for other in self.services - self.enabled_units:
                 self.stop(other)

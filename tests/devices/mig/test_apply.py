@@ -44,7 +44,7 @@ def test_apply_reapply_change_reboot_and_reset(rig_for, gpu):
     assert ensure_layout(second).keys() == changed.keys()
 
     reset()
-    assert (rig.card.layout, rig.card.pending, rig.host.keepers) == ((False, []), False, [])
+    assert (rig.card.layout, rig.card.pending, rig.host.holders) == ((False, []), False, [])
     with rig.unchanged():
         reset()
 

@@ -36,7 +36,10 @@ def test_sms_picks_the_smallest_profile_that_works(gpu, partition, profile):
 
 def test_placements_are_kept_and_the_rest_fit_around_them():
     layout = plan("a100", {"a": "3g.20gb", "b": {"profile": "1g.5gb", "placement": 2}}).layout
-    assert {name: str(slot.placement) for name, slot in layout.items()} == {"a": "4:4", "b": "2:1"}
+    assert {name: str(placed.placement) for name, placed in layout.items()} == {
+        "a": "4:4",
+        "b": "2:1",
+    }
 
 
 @pytest.mark.parametrize(
@@ -80,11 +83,11 @@ def test_no_split_leaves_a_whole_gpu_alone(gpu):
 @given(st.sampled_from(sorted(LAYOUTS)), st.lists(st.integers(1, 70), min_size=1, max_size=5))
 def test_a_layout_gives_every_partition_its_sms_on_slices_of_its_own(gpu, sizes):
     try:
-        slots = list(plan(gpu, {f"p{i}": {"sms": n} for i, n in enumerate(sizes)}).layout.values())
+        wanted = list(plan(gpu, {f"p{i}": {"sms": n} for i, n in enumerate(sizes)}).layout.values())
     except ScheddError:
         assert len(sizes) > 1 or sizes[0] > load_record(gpu).sm_count
         return
-    for slot, sms in zip(slots, sizes, strict=True):
-        assert slot.profile.sms >= sms or (slot.profile.name == "1g.0gb+me" and sms <= 8)
-    for one, other in combinations(slots, 2):
+    for placed, sms in zip(wanted, sizes, strict=True):
+        assert placed.profile.sms >= sms or (placed.profile.name == "1g.0gb+me" and sms <= 8)
+    for one, other in combinations(wanted, 2):
         assert not one.placement.overlaps(other.placement)

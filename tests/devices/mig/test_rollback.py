@@ -30,14 +30,14 @@ def fail_at_every_step(gpu, prepare, new, error=pynvml.NVML_ERROR_UNKNOWN):
     with rigged(gpu) as rig:
         prepare(rig)
         bring_to(new)
-        after = rig.card.layout, len(rig.host.keepers)
+        after = rig.card.layout, len(rig.host.holders)
 
     step = 0
     while True:
         with rigged(gpu) as rig:
             card, host = rig.card, rig.host
             prepare(rig)
-            before, services = (card.layout, len(host.keepers)), host.services
+            before, services = (card.layout, len(host.holders)), host.services
             failing = len(card.changes) + step
             card.faults = {failing: error}
             expected = after
@@ -45,7 +45,7 @@ def fail_at_every_step(gpu, prepare, new, error=pynvml.NVML_ERROR_UNKNOWN):
                 bring_to(new)
             except ScheddError:
                 expected = before
-            assert (card.layout, len(host.keepers)) == expected
+            assert (card.layout, len(host.holders)) == expected
             assert card.pending == card.enabled
             if failing >= len(card.changes):
                 assert expected == after
@@ -54,7 +54,7 @@ def fail_at_every_step(gpu, prepare, new, error=pynvml.NVML_ERROR_UNKNOWN):
             assert services - {refused_start} <= host.services <= services
 
             bring_to(new)
-            assert (card.layout, len(host.keepers)) == after
+            assert (card.layout, len(host.holders)) == after
         step += 1
 
 

@@ -25,7 +25,7 @@ def test_the_order_of_steps(thor):
         "start graphical.target",
         "start nvargus-daemon.service",
     ]
-    assert thor.host.keepers == [f"schedd-keeper-{made['control'].uuid}.service"]
+    assert thor.host.holders == [f"schedd-keeper-{made['control'].uuid}.service"]
     used_smi = any(command.startswith("nvidia-smi") for command in thor.host.commands)
     assert used_smi == bool(thor.nvml.unsupported)
 
@@ -55,7 +55,7 @@ def test_the_same_services_run_afterwards(thor):
     ensure_layout(PAIR)
     assert thor.host.services == before
     reset()
-    assert (thor.host.services, thor.host.keepers) == (before, [])
+    assert (thor.host.services, thor.host.holders) == (before, [])
 
 
 def test_at_boot_nothing_is_isolated_and_no_desktop_is_started(thor):
@@ -77,7 +77,7 @@ def test_a_renderer_that_outlives_the_desktop_is_named_before_anything_is_destro
     with pytest.raises(ScheddError, match=r"2g.0gb\+gfx at 0:2 is in use by renderer"):
         reset()
     assert ensure_layout(PAIR) == made
-    assert (thor.host.services, len(thor.host.keepers)) == (services, 1)
+    assert (thor.host.services, len(thor.host.holders)) == (services, 1)
 
 
 def test_a_keeper_that_hangs_is_rolled_back(thor):
@@ -89,15 +89,15 @@ def test_a_keeper_that_hangs_is_rolled_back(thor):
 
 def test_a_dead_keeper_comes_back_before_the_desktop(thor):
     made = ensure_layout(PAIR)
-    thor.host.stop(*thor.host.keepers)
+    thor.host.stop(*thor.host.holders)
     assert ensure_layout(PAIR) == made
-    assert len(thor.host.keepers) == 1
+    assert len(thor.host.holders) == 1
 
 
 @pytest.mark.parametrize("obstacle", ["unprivileged", "busy"])
 def test_a_keeper_that_cannot_start_does_not_stop_the_daemon(thor, caplog, obstacle):
     made = ensure_layout(PAIR)
-    thor.host.stop(*thor.host.keepers)
+    thor.host.stop(*thor.host.holders)
     if obstacle == "busy":
         thor.card.launch("tensorrt", thor.card.instance("2g.0gb+gfx").computes[0])
     else:
@@ -109,16 +109,16 @@ def test_a_keeper_that_cannot_start_does_not_stop_the_daemon(thor, caplog, obsta
 
 def test_the_1g_instance_and_its_keeper_outlast_a_change_to_the_other(thor):
     control = ensure_layout(config({"control": "1g.0gb+me"}))["control"]
-    keeper = dict(thor.host.units)[thor.host.keepers[0]]
+    holder = dict(thor.host.units)[thor.host.holders[0]]
     thor.card.launch("worker", thor.card.computes[0])
     assert ensure_layout(PAIR)["control"] == control
-    assert thor.host.units[thor.host.keepers[0]] == keeper
+    assert thor.host.units[thor.host.holders[0]] == holder
 
 
 def test_one_instance_can_fill_the_gpu(thor):
     whole = config({"all": {"sms": 20, "graphics": True}})
     made = ensure_layout(whole)
-    assert (made["all"].profile, thor.host.keepers) == ("3g.0gb+gfx", [])
+    assert (made["all"].profile, thor.host.holders) == ("3g.0gb+gfx", [])
     with thor.unchanged():
         assert ensure_layout(whole) == made
 

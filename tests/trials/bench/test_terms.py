@@ -46,7 +46,7 @@ def test_a_short_real_run_samples_the_whole_trace_and_a_long_one_all_of_it():
     for seconds, share in ((8, 8 / 38), (60, 1)):
         rounds = disb_workloads.schedule("REAL", seconds, {}).rounds
         counted = [
-            t for r in rounds for ts in r.values() for t in ts if t >= disb_workloads.SETTLE_S
+            t for r in rounds for ts in r.values() for t in ts if t >= disb_workloads.WARMUP_S
         ]
         assert len(counted) == pytest.approx(1660 * share, rel=0.02 if share == 1 else 0.15)
         assert rounds[0]["vgg19"] and not rounds[-1]["vgg19"]  # it falls silent at 29 s
