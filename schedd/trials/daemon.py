@@ -68,7 +68,10 @@ class TrialDaemon:
 
 
 def free_port() -> int:
+    """Left in TIME_WAIT: for a minute Linux gives it to nobody else, yet a server may bind it."""
     with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            server.accept()[0].close()
         return int(server.getsockname()[1])
 
 
