@@ -63,12 +63,6 @@ class Limb(Served):
         return doing
 
 
-@contextlib.asynccontextmanager
-async def limb():
-    async with contextlib.AsyncExitStack() as stack:
-        yield Limb(stack)
-
-
 def say(text):
     print(f"[{time.monotonic() - BEGAN:5.0f} s] {text}", file=sys.stderr, flush=True)
 
@@ -131,7 +125,7 @@ def rate(loads, action):
 def run(options, stack):
     config = load_config(options.config)
     processes = {
-        (name, source): stack.enter_context(Remote("humanoid:limb"))
+        (name, source): stack.enter_context(Remote("humanoid:Limb"))
         for name, workload in config.workloads.items()
         for source in range(workload.sources if workload.critical else 1)
     }

@@ -6,8 +6,7 @@ import time
 
 from schedd.client import Client, JobError, Unavailable
 from schedd.tensors import sample
-from schedd.trials.pacing import on_time
-from schedd.trials.traffic import share
+from schedd.trials.traffic import on_time, share
 
 LONGEST_S = 600
 

@@ -12,9 +12,10 @@ from common import DECODE, HEAVY, MODEL_DIR, summary, timed
 from prometheus_client.parser import text_string_to_metric_families
 
 from schedd.config import load_config
+from schedd.trials.bench.served import closed_loop
 from schedd.trials.catalog import classifier, critical
 from schedd.trials.daemon import trial_daemon
-from schedd.trials.traffic import closed_loop, send_streams
+from schedd.trials.traffic import send_streams
 from schedd.trials.verify import streams_of
 
 DECODE_BYTES = 48 * 8192 * 8192 * 2

@@ -14,8 +14,8 @@ import moderngl
 from common import HEAVY, summary
 
 from schedd.client import BlockingClient
+from schedd.trials.bench.served import closed_loop
 from schedd.trials.daemon import trial_daemon
-from schedd.trials.traffic import closed_loop
 
 RATE_HZ = 60
 RENDER = {

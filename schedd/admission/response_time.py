@@ -15,6 +15,7 @@ from schedd.policies.base import Rank
 TIME_SLICE_MS = 2.3  # how long the driver lets one process have the GPU
 _GIVE_UP_AFTER_STEPS = 20_000
 _ROUNDING_MS = 1e-6
+Terms = Sequence[tuple[str, float]]  # what a sum is made of
 
 
 class Task(NamedTuple):
@@ -44,7 +45,7 @@ class Task(NamedTuple):
 
 class Response(NamedTuple):
     total_ms: float
-    terms: Sequence[tuple[str, float]] = ()  # what it is made of
+    terms: Terms = ()
 
 
 def response_time(task: Task, others: Sequence[Task]) -> Response:

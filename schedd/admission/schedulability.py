@@ -1,18 +1,25 @@
 """Adds up a set of placed workloads against the four budgets."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from schedd.admission.demand import Demand
 from schedd.admission.profile import MIB
-from schedd.admission.response_time import Response, Task, response_time
+from schedd.admission.response_time import Response, Task, Terms, response_time
 from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.devices.partitions.layout import is_fenced
 
 SWITCH_MS = 0.1  # a context switch, from another process to this one
 MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
+# Each budget's unit in the metrics, and how many of those make one of its own.
+METRIC_UNITS = {
+    "time": ("ratio", 0.01),
+    "residency": ("threads", 1),
+    "bandwidth": ("bytes_per_second", 1e9),
+    "memory": ("bytes", MIB),
+}
 
 
 class BudgetUsage(NamedTuple):
@@ -21,7 +28,7 @@ class BudgetUsage(NamedTuple):
     limit: float
     unit: str
     origin: str  # of the limit
-    terms: Sequence[tuple[str, float]]
+    terms: Terms
 
     @property
     def arithmetic(self) -> str:
@@ -54,25 +61,24 @@ class Schedulability:
         pool, keep = capacity.pool, 1 - self._headroom
         here = self.rivals(partition)
         pooled = [demand for demand in self.demands if demand.capacity.pool == pool]
+        uses = []
 
-        def thread_time(demand: Demand) -> float:
-            return demand.residency[1] * demand.jobs_per_s * self._run_ms(demand) / 1e3
+        def add(budget: str, terms: Terms, limit: float, unit: str, origin: str) -> None:
+            terms = [(name, amount) for name, amount in terms if amount]
+            uses.append(BudgetUsage(budget, sum(n for _, n in terms), limit, unit, origin, terms))
 
-        uses = [_use("time", here, lambda d: 100 * self._task(d).load, 100, "%", "attribute")]
+        add("time", [(d.name, 100 * self._task(d).load) for d in here], 100, "%", "attribute")
         if capacity.threads:
-            limit = capacity.threads * keep
-            uses.append(_use("residency", here, thread_time, limit, "threads", "attribute"))
-        if pool.bandwidth_gbps:
-            limit, origin = pool.bandwidth_gbps.value * keep, pool.bandwidth_gbps.origin
-            uses.append(_use("bandwidth", pooled, lambda d: d.reserved_gbps, limit, "GB/s", origin))
-        terms = [(d.name, d.profile.memory_bytes / MIB) for d in pooled if d.profile.memory_bytes]
-        if contexts := sum({d.process: d.profile.context_bytes for d in pooled}.values()):
-            terms.append(("contexts", contexts / MIB))
-        limit, origin = pool.memory_bytes.value * keep / MIB, pool.memory_bytes.origin
-        return [
-            *uses,
-            BudgetUsage("memory", sum(mib for _, mib in terms), limit, "MiB", origin, terms),
-        ]
+            held = [(d.name, d.residency[1] * d.jobs_per_s * self._run_ms(d) / 1e3) for d in here]
+            add("residency", held, capacity.threads * keep, "threads", "attribute")
+        if gbps := pool.bandwidth_gbps:
+            reserved = [(d.name, d.reserved_gbps) for d in pooled]
+            add("bandwidth", reserved, gbps.value * keep, "GB/s", gbps.origin)
+        contexts = sum({d.process: d.profile.context_bytes for d in pooled}.values())
+        mib = [(d.name, d.profile.memory_bytes / MIB) for d in pooled]
+        size, origin = pool.memory_bytes
+        add("memory", [*mib, ("contexts", contexts / MIB)], size * keep / MIB, "MiB", origin)
+        return uses
 
     def response(self, demand: Demand) -> Response | None:
         """The worst latency of a critical workload, if its policy lets one be promised."""
@@ -153,18 +159,6 @@ def explain(response: Response) -> str:
         return "work that is at least as urgent fills the partition"
     terms = " ".join(f"{'+' if ms >= 0 else '-'} {text}" for text, ms in response.terms)
     return f"{terms.removeprefix('+ ')} = {_number(response.total_ms)} ms"
-
-
-def _use(
-    budget: str,
-    demands: Sequence[Demand],
-    amount: Callable[[Demand], float],
-    limit: float,
-    unit: str,
-    origin: str,
-) -> BudgetUsage:
-    terms = [(demand.name, value) for demand in demands if (value := amount(demand))]
-    return BudgetUsage(budget, sum(value for _, value in terms), limit, unit, origin, terms)
 
 
 def _number(value: float) -> str:

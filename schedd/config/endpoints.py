@@ -1,18 +1,18 @@
 """The [broker] and [socket] tables: the transports by which jobs come in."""
 
 import os
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 
-from schedd.config.fields import File, Section
+from schedd.config.fields import File, Section, parsed_by
 from schedd.errors import ScheddError
 from schedd.transport import addresses
 from schedd.transport.credentials import Broker, Credentials
 
 
 class BrokerConfig(Section):
-    url: str = addresses.DEFAULT_BROKER
+    url: Annotated[str, parsed_by(addresses.broker_address)] = addresses.DEFAULT_BROKER
     embedded: bool = False
     username: str | None = None
     password_file: File | None = None
@@ -47,12 +47,6 @@ class BrokerConfig(Section):
     def connection(self) -> Broker:
         return self.credentials().broker()
 
-    @field_validator("url")
-    @classmethod
-    def _parses(cls, url: str) -> str:
-        addresses.broker_address(url)
-        return url
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.embedded and (self.address.tls or not self.address.is_loopback or self.username):
@@ -75,13 +69,3 @@ class BrokerConfig(Section):
 class SocketConfig(Section):
     path: File | None = None
     group: str | None = None
-
-
-def check_pool(pool: str | None, node: str, broker: BrokerConfig) -> None:
-    if pool == node:
-        raise ValueError("pool: it is the node's name too, and they would share topics: rename it")
-    if pool and broker.embedded:
-        raise ValueError(
-            "pool: the embedded broker has no shared subscriptions: run Mosquitto, and give its "
-            "url in [broker]"
-        )

@@ -1,5 +1,6 @@
 """The types that the keys of configs and records share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -39,3 +40,13 @@ class TensorConfig(Section):
     @property
     def spec(self) -> TensorSpec:
         return TensorSpec(self.dtype, tuple(self.shape))
+
+
+def parsed_by(parse: Callable[[str], object]) -> AfterValidator:
+    """For a key that keeps its text, once `parse` has taken it without a ValueError."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)

@@ -4,28 +4,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
-from schedd.config.endpoints import BrokerConfig, SocketConfig, check_pool
-from schedd.config.fields import Amount, Count, File, Index, Name, Section
+from schedd.config.endpoints import BrokerConfig, SocketConfig
+from schedd.config.fields import Amount, Count, File, Index, Name, Section, parsed_by
 from schedd.config.workload import WorkloadConfig
 from schedd.errors import ScheddError, suggest
 from schedd.policies import policy_named
 from schedd.policies.base import Policy
 from schedd.transport import addresses
 
-
-def _known_policy(name: str) -> str:
-    policy_named(name)
-    return name
-
-
-PolicyName = Annotated[str, AfterValidator(_known_policy)]
+PolicyName = Annotated[str, parsed_by(policy_named)]
 
 
 class DeviceConfig(Section):
@@ -47,17 +36,11 @@ class DeviceConfig(Section):
 
 
 class MetricsConfig(Section):
-    listen: str = "127.0.0.1:9464"
+    listen: Annotated[str, parsed_by(addresses.listen_address)] = "127.0.0.1:9464"
 
     @property
     def address(self) -> addresses.Address:
         return addresses.listen_address(self.listen)
-
-    @field_validator("listen")
-    @classmethod
-    def _parses(cls, listen: str) -> str:
-        addresses.listen_address(listen)
-        return listen
 
 
 class PartitionConfig(Section):
@@ -125,7 +108,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_be_pooled(self) -> Self:
-        check_pool(self.pool, self.node, self.broker)
+        if self.pool == self.node:
+            raise ValueError(
+                "pool: it is the node's name too, and they would share topics: rename it"
+            )
+        if self.pool and self.broker.embedded:
+            raise ValueError(
+                "pool: the embedded broker has no shared subscriptions: run Mosquitto, and give "
+                "its url in [broker]"
+            )
         return self
 
     @model_validator(mode="after")

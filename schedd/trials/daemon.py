@@ -88,21 +88,12 @@ def trial_daemon(settings: Mapping[str, Any]) -> Iterator[TrialDaemon]:
         path = Path(folder, "schedd.toml")
         path.write_text(tomli_w.dumps(config))
         with path.with_suffix(".log").open("wb") as log:
-            command = [
-                sys.executable,
-                "-m",
-                "schedd.cli.child_entry",
-                str(os.getpid()),
-                "serve",
-                str(path),
-            ]
-            process = subprocess.Popen(command, stdout=log, stderr=log)
+            command = [sys.executable, "-m", "schedd.cli.child_entry", str(os.getpid()), "serve"]
+            process = subprocess.Popen([*command, path], stdout=log, stderr=log)
         with process:
             try:
-                metrics_url = f"http://{config['metrics']['listen']}"
-                yield TrialDaemon(
-                    process, path, config["broker"]["url"], config["node"], metrics_url
-                )
+                url, metrics_url = config["broker"]["url"], f"http://{config['metrics']['listen']}"
+                yield TrialDaemon(process, path, url, config["node"], metrics_url)
             finally:
                 process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):

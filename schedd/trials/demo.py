@@ -17,8 +17,10 @@ from rich.table import Table
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
 from schedd.tensors import sample
+from schedd.trials.bench.served import closed_loop
+from schedd.trials.catalog import classifier
 from schedd.trials.daemon import TrialDaemon, trial_daemon
-from schedd.trials.traffic import Stream, closed_loop, percentile, send_streams
+from schedd.trials.traffic import Stream, percentile, send_streams
 
 CRITICAL_WEIGHTS = "microsoft/resnet-50"
 BACKGROUND_WEIGHTS = "google/vit-base-patch16-224"
@@ -154,19 +156,12 @@ class Demo:
 
     def _config(self, pace: Pace | None) -> dict[str, Any]:
         """With no pace, the policy is fifo, to which classes mean nothing."""
-
-        def workload(factory: str, weights: str, batch: int) -> dict[str, Any]:
-            return {
-                "model": f"python:schedd.trials.models:{factory}",
-                "args": {"half": self._on_gpu, "weights": self._weights.get(weights, "")},
-                "inputs": {"image": {"dtype": "uint8", "shape": [batch, 224, 224, 3]}},
-            }
-
+        half, weights = self._on_gpu, self._weights
         promise = {"class": "critical", **pace._asdict()} if pace else {}
-        camera = workload("resnet50", CRITICAL_WEIGHTS, 1) | promise
-        heavy = workload("vit", BACKGROUND_WEIGHTS, self._batch)
+        camera = classifier("resnet50", 1, half, weights=weights.get(CRITICAL_WEIGHTS, ""))
+        heavy = classifier("vit", self._batch, half, weights=weights.get(BACKGROUND_WEIGHTS, ""))
         policy = "deadline" if pace else "fifo"
-        return {"policy": policy, "workloads": {"camera": camera, "heavy": heavy}}
+        return {"policy": policy, "workloads": {"camera": camera | promise, "heavy": heavy}}
 
 
 def _problem(status: Status) -> str | None:

@@ -1,24 +1,24 @@
-"""Clients that load a daemon: one at a fixed rate, and one that never lets up."""
+"""Open-loop sending: each job starts when it is due, whether or not the last was answered."""
 
 import asyncio
 import contextlib
+import gc
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import uvloop
 
-from schedd.client import Client, JobError, JobExpired, JobRefused, Result, Unavailable
+from schedd.client import Client, JobError, Result, Unavailable
 from schedd.client.asynchronous import Encoding
 from schedd.protocol.messages import Timing
-from schedd.tensors import Array, Specs, sample
+from schedd.tensors import Array
 from schedd.trials.daemon import TrialDaemon
-from schedd.trials.pacing import on_time
-from schedd.trials.remote import Remote
 
-_LOAD_TIMEOUT_S = 120
+Outcome = TypeVar("Outcome")
+_SPIN_S = 0.002  # the event loop's timers are only good to a millisecond
 
 
 class Stream(NamedTuple):
@@ -42,6 +42,29 @@ class Answer(NamedTuple):
 
 def percentile(latencies_ms: Sequence[float] | Array, percent: float) -> float:
     return float(np.percentile(latencies_ms, percent, method="inverted_cdf"))
+
+
+async def on_time(
+    dues: Sequence[float], send: Callable[[int, float], Awaitable[Outcome]]
+) -> list[Outcome]:
+    """Calls `send` with each job's number and its due time, which is on the monotonic clock."""
+
+    async def spin_then_send(number: int, due: float) -> Outcome:
+        while time.monotonic() < due:
+            await asyncio.sleep(0)  # replies to earlier jobs are read meanwhile
+        return await send(number, due)
+
+    tasks = []
+    gc.disable()  # or this process's own collections would show as latency
+    try:
+        for number, due in enumerate(dues):
+            await asyncio.sleep(due - _SPIN_S - time.monotonic())
+            tasks.append(asyncio.create_task(spin_then_send(number, due)))
+        if tasks:
+            await tasks[-1]  # first, so that gathering does not delay it
+        return await asyncio.gather(*tasks)
+    finally:
+        gc.enable()
 
 
 def send_streams(
@@ -104,50 +127,3 @@ async def _send(client: Client, stream: Stream, number: int, due: float) -> Answ
         return Answer((time.monotonic() - due) * 1e3, result.timing, result)
     except (JobError, Unavailable) as error:
         return Answer(math.inf, problem=str(error))
-
-
-class Throughput:
-    """Filled in when the load ends."""
-
-    jobs_per_s = 0.0
-
-
-@contextlib.contextmanager
-def closed_loop(daemon: TrialDaemon, workload: str) -> Iterator[Throughput]:
-    """Keeps the workload busy through `shm`, from another process."""
-    throughput = Throughput()
-    with Remote(f"{__name__}:busy_client", daemon.url, daemon.node, workload) as load:
-        load.answer(2 * _LOAD_TIMEOUT_S)
-        yield throughput
-        throughput.jobs_per_s = load.ask("stop", timeout_s=2 * _LOAD_TIMEOUT_S)
-
-
-class _Load:
-    def __init__(self, client: Client, workload: str, specs: Specs) -> None:
-        self._client, self._workload = client, workload
-        self._finished: list[float] = []
-        self._busy = True
-        frames = [share(client, sample(specs, seed)) for seed in (0, 1)]  # one runs, one waits
-        self._loops = [asyncio.create_task(self._repeat(inputs)) for inputs in frames]
-
-    async def stop(self) -> float:
-        """Gives its jobs a second."""
-        self._busy, finished = False, self._finished
-        await asyncio.gather(*self._loops)
-        during = finished[:-2] if len(finished) > 3 else finished  # two ended after the stop
-        return (len(during) - 1) / (during[-1] - during[0]) if len(during) > 1 else 0
-
-    async def _repeat(self, inputs: Mapping[str, Array]) -> None:
-        while self._busy:
-            try:
-                await self._client.infer(self._workload, inputs, encoding="shm")
-            except (JobRefused, JobExpired):  # a background deadline is no promise
-                await asyncio.sleep(0.01)
-                continue
-            self._finished.append(time.monotonic())
-
-
-@contextlib.asynccontextmanager
-async def busy_client(url: str, node: str, workload: str) -> AsyncIterator[_Load]:
-    async with Client(url, node=node, timeout_s=_LOAD_TIMEOUT_S) as client:
-        yield _Load(client, workload, (await client.wait_ready()).workloads[workload].inputs)

@@ -13,8 +13,9 @@ from schedd.devices.partitions.layout import partition_names
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
 from schedd.tensors import sample
+from schedd.trials.bench.served import closed_loop
 from schedd.trials.daemon import trial_daemon
-from schedd.trials.traffic import Answer, Stream, closed_loop, percentile, send_streams
+from schedd.trials.traffic import Answer, Stream, percentile, send_streams
 
 ALLOWED_MISSES = 0.001
 _AGGRESSORS = ("compute", "memory")

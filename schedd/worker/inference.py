@@ -6,7 +6,7 @@ from schedd.admission.traffic import off_chip_bytes
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Model
 from schedd.tensors import Signature
-from schedd.worker.measure import footprint_of, profile_of, worst_of
+from schedd.worker.measure import footprint_of, profile_of
 from schedd.worker.messages import Done, Load, Ready, Run, Stage
 from schedd.worker.proof import prove
 from schedd.worker.runner import Runner
@@ -55,7 +55,8 @@ class Inference:
             check_rows_are_apart(variants, load.batches)
 
         slowest = max(range(len(variants)), key=lambda index: prepared[variants[index]].run_ms)
-        execution = worst_of([each.execution for each in prepared.values()])
+        executions = (each.execution for each in prepared.values())
+        execution = max(executions, key=lambda how: (how.blocking_ms is None, how.blocking_ms or 0))
         worst = prepared[variants[slowest]]._replace(execution=execution)
         profile = profile_of(runner, worst, footprints[slowest], results, model.gpu_bytes)
         moved = [off_chip_bytes(each.accesses, runner.cache_bytes) for each in footprints]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from schedd.admission.profile import Profile, Times
 from schedd.admission.traffic import off_chip_bytes
-from schedd.protocol.status import Execution
 from schedd.runtimes.base import Footprint
 from schedd.worker.runner import Prepared, Runner
 
@@ -19,10 +18,6 @@ def footprint_of(trace: Callable[[], Footprint], least_bytes: int) -> Footprint:
     except Exception as error:  # it has just run, so only the tracing is at fault
         log.warning("its bytes cannot be counted (%r): declare profile.traffic_mib", error)
         return Footprint([(0, least_bytes)], None)
-
-
-def worst_of(executions: list[Execution]) -> Execution:
-    return max(executions, key=lambda how: (how.blocking_ms is None, how.blocking_ms or 0))
 
 
 def profile_of(

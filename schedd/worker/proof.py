@@ -1,12 +1,13 @@
 """Checks that the path which serves jobs gives the answers of the runtime's own plain call."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from schedd.errors import ScheddError
 from schedd.tensors import Array, Arrays, Specs, sample
-from schedd.worker.variant import Launch, Variant, is_alike
+from schedd.worker.variant import Variant, is_alike
 
 _TRIES = 8  # enough to tell a model that draws one of few values from a path that is wrong
 _Outputs = dict[tuple[int, str], Array]  # by step and name
@@ -17,9 +18,9 @@ def prove(variant: Variant) -> None:
     steps, first = _two_steps(variant)
     # A non-preemptible run would hold up critical work, unless all of this model's runs are so.
     for launch in {variant.launch_pausably, *([] if variant.model.yields else [variant.launch])}:
-        wrong = set(first)
+        wrong, served = set(first), functools.partial(variant.try_on, launch=launch)
         for _ in range(_TRIES):
-            wrong &= _differing(_run(variant, steps, _through(variant, launch)), first)
+            wrong &= _differing(_run(variant, steps, served), first)
             if wrong:
                 wrong -= _differing(_run(variant, steps, variant.call_plainly), first)
             if not wrong:
@@ -36,10 +37,6 @@ def check_replay(variant: Variant) -> None:
     steps, expected = _two_steps(variant)
     if wrong := _differing(_run(variant, steps, variant.try_on), expected):
         raise ScheddError(f"a replay gave another {min(wrong)[1]!r} than the model did")
-
-
-def _through(variant: Variant, launch: Launch) -> Callable[[Arrays], Arrays]:
-    return lambda inputs: variant.try_on(inputs, launch)
 
 
 def _two_steps(variant: Variant) -> tuple[list[Arrays], _Outputs]:

@@ -6,7 +6,7 @@ import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from schedd.admission.residency import Kernel
 from schedd.protocol.messages import BufferRef
@@ -15,6 +15,7 @@ from schedd.runtimes.base import Target
 from schedd.worker.slot import Slot
 
 if TYPE_CHECKING:
+    from schedd.worker.cuda.transfers import SideStream
     from schedd.worker.variant import Variant
 
 Paced: TypeAlias = Callable[[Callable[[], None]], object]  # work that calls back between its steps
@@ -28,21 +29,6 @@ class Prepared(NamedTuple):
     execution: Execution
     run_ms: float
     kernels: tuple[tuple[Kernel, float], ...] = ()
-
-
-class SideCopier(Protocol):
-    """Uploads while the runner's queued work goes on."""
-
-    def mark(self) -> None:
-        """The runner's work up to here reads buffers that the next uploads will reuse."""
-
-    def begin(self) -> None:
-        """Waits for the marked work."""
-
-    def upload(self, to: int, host: int, nbytes: int) -> None: ...
-
-    def end(self) -> None:
-        """The runner's work from here on waits for the uploads."""
 
 
 class Runner(ABC):
@@ -94,7 +80,7 @@ class Runner(ABC):
         """A host address from which a client's tensor can be uploaded as it lies."""
         return None
 
-    def side_copier(self) -> SideCopier | None:
+    def side_copier(self) -> "SideStream | None":
         return None
 
     def sm_limited(self) -> "Runner | None":

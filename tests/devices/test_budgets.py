@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from schedd.admission.bandwidth import budget_bandwidth, theoretical_gbps
 from schedd.admission.residency import Kernel, blocks_per_sm, occupancy, resident_threads
-from schedd.devices import bundled_names, load_record
+from schedd.devices import load_record
 from schedd.devices.architectures import table_values
+from schedd.devices.catalog import bundled_names
 
 DEVICES = [load_record(n) for n in ("agx-xavier", "a100", "agx-orin", "h100", "thor", "gb10")]
 THOR, H100 = load_record("thor"), load_record("h100")

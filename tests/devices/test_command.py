@@ -6,7 +6,8 @@ import typer
 from typer.testing import CliRunner
 
 from schedd.cli.device.command import device
-from schedd.devices import bundled_names, load_record, probe
+from schedd.devices import load_record, probe
+from schedd.devices.catalog import bundled_names
 from schedd.devices.partitions.lock import gpu_lock
 from schedd.errors import ScheddError
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from schedd.config import Config
 from schedd.daemon.workers.specs import assign
-from schedd.devices.mig import Instance
+from schedd.devices.mig.state import Instance
 from schedd.devices.partitions.layout import lay_out, place
 from schedd.devices.partitions.shares import SmRequest, share_cores, share_sms
 from schedd.errors import ScheddError

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from schedd import devices
-from schedd.devices import Placement, bundled_names, load_record, mig_record_for
+from schedd.devices import Placement, load_record
+from schedd.devices.catalog import bundled_names, mig_record_for
 from schedd.errors import ScheddError
 
 H100 = (Path(devices.__file__).with_name("records") / "h100-80gb.toml").read_text()

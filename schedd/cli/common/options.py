@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The arguments and options that several commands share."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,6 +19,17 @@ Record = Annotated[
     typer.Option(
         metavar="NAME|FILE", help="Use a device record in place of the GPU. Changes nothing."
     ),
+]
+CONFIG_HELP = "The daemon's config. Default: ./schedd.toml, then /etc/schedd/schedd.toml."
+DaemonConfig = Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help=CONFIG_HELP)]
+Url = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="Its broker or socket, or set SCHEDD_BROKER."),
+]
+Node = Annotated[str | None, typer.Option(metavar="NAME", help="Its node, or set SCHEDD_NODE.")]
+Metrics = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Its HTTP address, if not the one that it states."),
 ]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from schedd.cli.common.options import AsJson, Record
-from schedd.cli.common.output import note, say, say_json
+from schedd.cli.common.output import note, report
 
 if TYPE_CHECKING:
     from schedd.devices import DeviceRecord
@@ -29,14 +29,13 @@ def device(
     ] = 0,
 ) -> None:
     """Print a GPU's attributes, what they allow, and its budgets."""
-    from schedd.cli.device import render as report
-    from schedd.devices import load_record, save_record
+    from schedd.cli.device import render
+    from schedd.devices import load_record
+    from schedd.devices.catalog import save_record
 
     found = _probe(gpu) if record is None else load_record(record, gpu)
-    if as_json:
-        say_json(report.device_json(found, threads_per_block))
-    else:
-        say(report.device_text(found, threads_per_block))
+    facts = render.device_json(found, threads_per_block)
+    report(as_json, facts, render.device_text(found, facts))
     if save:
         save_record(found, save)
 
@@ -49,4 +48,4 @@ def _probe(gpu: int) -> "DeviceRecord":
     with gpu_lock_if_free(gpu) as free:
         if not free:
             note(f"GPU {gpu} is in use by schedd, so bandwidth is not measured")
-        return probe_gpu(only_visible(str(gpu)), measure=free)
+        return probe_gpu(only_visible(gpu), measure=free)

@@ -40,8 +40,7 @@ def device_json(device: DeviceRecord, threads_per_block: int) -> dict[str, Any]:
     }
 
 
-def device_text(device: DeviceRecord, threads_per_block: int) -> str:
-    facts = device_json(device, threads_per_block)
+def device_text(device: DeviceRecord, facts: dict[str, Any]) -> str:
     free = device.free_memory_bytes
     sections: dict[str, dict[str, object]] = {
         device.device_name: {
@@ -59,7 +58,7 @@ def device_text(device: DeviceRecord, threads_per_block: int) -> str:
             f"{device.registers_per_sm} registers, "
             f"{device.shared_memory_per_sm_bytes / 1024:g} KiB of shared memory",
             "budget": f"{facts['resident_threads']} threads",
-            f"{threads_per_block}-thread blocks": f"{facts['blocks_per_sm']} an SM, "
+            f"{facts['threads_per_block']}-thread blocks": f"{facts['blocks_per_sm']} an SM, "
             f"{facts['occupancy']:.1%} occupancy",
         },
         "Bandwidth": {

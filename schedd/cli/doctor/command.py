@@ -1,7 +1,6 @@
 import typer
 
-from schedd.cli.common.daemon_options import DaemonConfig, Node, Url
-from schedd.cli.common.options import AsJson
+from schedd.cli.common.options import AsJson, DaemonConfig, Node, Url
 from schedd.cli.common.output import progress, report
 
 

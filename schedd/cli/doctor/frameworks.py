@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from schedd.cli.doctor.results import Finding
 from schedd.config import Config
@@ -13,46 +12,32 @@ from schedd.devices.probe import ProbeFailed, ask_child
 PROBE = "schedd.cli.doctor.probe_process"
 
 
-class _Framework(NamedTuple):
-    module: str | None  # whose presence shows that someone means to use it
-    for_gpu: str = ""
-
-
 _TORCH_FOR_GPU = "install a torch built for CUDA 13, as pytorch.org or JetPack gives it"
-_BY_EXTRA = {
-    "torch": _Framework("torch", _TORCH_FOR_GPU),
-    "hf": _Framework("transformers", _TORCH_FOR_GPU),
-    "onnx": _Framework("onnxruntime", "uninstall onnxruntime, and install the [onnx-gpu] extra"),
-    "kernels": _Framework(None),
-    "tensorrt": _Framework("tensorrt"),
-}
+_ONNX_FOR_GPU = "uninstall onnxruntime, and install the [onnx-gpu] extra"
+_FOR_GPU = {"torch": _TORCH_FOR_GPU, "hf": _TORCH_FOR_GPU, "onnx": _ONNX_FOR_GPU}
+# By extra: the module whose presence shows that someone means to use it.
+_MODULES = {"torch": "torch", "hf": "transformers", "onnx": "onnxruntime", "tensorrt": "tensorrt"}
 
 
 def check_frameworks(config: Config | None, gpu_index: int | None) -> Iterator[Finding]:
     """Without a config it checks those that are installed, and none of them can fail."""
+    installed = [extra for extra, module in _MODULES.items() if importlib.util.find_spec(module)]
     if config:
         runtimes = (runtime_for(w.model) for w in config.workloads.values() if w.model)
         extras = list(dict.fromkeys(runtime.extra for runtime in runtimes if runtime))
     else:
-        extras = [extra for extra in _BY_EXTRA if _is_installed(extra)]
+        extras = installed
         if not extras:
             mend = "install schedd with the extra for your models, such as [onnx] or [torch]"
             yield Finding("frameworks", "warn", "none is installed", mend)
     for extra in extras:
         try:
-            found = ask_child(
-                PROBE, extra, only_visible("" if gpu_index is None else str(gpu_index))
-            )
+            found = ask_child(PROBE, extra, only_visible(gpu_index))
         except ProbeFailed as cause:
             wanted = "onnx-gpu" if extra == "onnx" and gpu_index is not None else extra
             mend = f"install schedd with its [{wanted}] extra"
-            if gpu_index is not None and _is_installed(extra):
-                mend = _BY_EXTRA[extra].for_gpu or mend
+            if gpu_index is not None and extra in installed:
+                mend = _FOR_GPU.get(extra, mend)
             yield Finding(extra, "fail" if config else "warn", str(cause), mend)
         else:
             yield Finding(extra, "ok", found)
-
-
-def _is_installed(extra: str) -> bool:
-    module = _BY_EXTRA[extra].module
-    return bool(module and importlib.util.find_spec(module))

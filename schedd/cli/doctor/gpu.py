@@ -8,10 +8,11 @@ from schedd.cli.doctor.frameworks import PROBE
 from schedd.cli.doctor.results import Finding
 from schedd.config import Config
 from schedd.devices import DeviceRecord
-from schedd.devices.mig import mig_enabled, planner
+from schedd.devices.mig import planner
 from schedd.devices.mig.errors import APPLY_AS_ROOT
 from schedd.devices.mig.gpu import Gpu
 from schedd.devices.mig.layout import wanted_partitions
+from schedd.devices.mig.nvml import Nvml
 from schedd.devices.partitions.acquire import find_partitions
 from schedd.devices.partitions.layout import cuda_environment
 from schedd.devices.partitions.lock import gpu_lock_if_free
@@ -46,7 +47,7 @@ def check_mig(config: Config, *, capable: bool) -> Finding:
     gpu = Gpu.of(config)
     if config.device.split == "mig":
         return _check_layout(config, gpu)
-    if mig_enabled(gpu.index):
+    if Nvml(gpu.index).mig_enabled():
         detail = f'MIG mode is on, and device.split = "{config.device.split}" needs the whole GPU'
         return Finding("MIG", "fail", detail, 'set split = "mig", or `sudo schedd partition reset`')
     if not capable:

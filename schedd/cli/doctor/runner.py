@@ -54,7 +54,7 @@ def _device(config: Config | None, announce: Announce) -> Iterator[Finding]:
         announce("Checking the GPU")
         idle_clocks = clocks.check_gpu_clocks(index)  # before the other checks wake it
         try:
-            record = describe_gpu(only_visible(str(index)), measure=False)
+            record = describe_gpu(only_visible(index), measure=False)
         except ProbeFailed as cause:
             yield gpu.no_gpu(str(cause), config)
             if settings.device.split == "mig":  # CUDA sees nothing of a GPU with no instances

@@ -77,7 +77,7 @@ def init(
 
     An option that names no workload is for the first one.
     """
-    from schedd.cli.init import generate, machine, summary
+    from schedd.cli.init import generate, machine
     from schedd.cli.init.options import read_options
 
     requested = read_options(
@@ -92,4 +92,4 @@ def init(
     request = generate.InitRequest(requested, output, force, device, record, mig, endpoints)
     attended = sys.stdin.isatty() and sys.stderr.isatty() and not as_json
     written = generate.write_config(request, progress, _ask_pixels if attended else lambda _: None)
-    report(as_json, written._asdict(), summary.as_text(written, record))
+    report(as_json, written._asdict(), generate.as_text(written, record))

@@ -1,6 +1,8 @@
-"""Puts a first config together, checks it, and saves it."""
+"""Puts a first config together, checks it, saves it, and says what it holds."""
 
 import os
+import shlex
+import textwrap
 import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -127,3 +129,17 @@ def _endpoints_in_use(path: Path, note: Note) -> tuple[str | None, list[Table]] 
         for name in ("broker", "socket", "metrics")
         if name in old
     ]
+
+
+def as_text(written: Written, record: str | None) -> str:
+    lines = [part for note in written.notes for part in textwrap.wrap(note, 80)]
+    workloads = ", ".join(f"{name} ({class_})" for name, class_ in written.workloads.items())
+    wrote = f"Wrote {written.path}: {workloads}, on {written.device}."
+    lines += textwrap.wrap(wrote, 80, break_long_words=False, break_on_hyphens=False)
+    if written.guesses:
+        lines.append("\nCheck these guesses:")
+    for guess in written.guesses:
+        lines.append(f"  [{guess['table']}] {guess['line']}")
+        lines += (f"      {part}" for part in textwrap.wrap(guess["why"], 74))
+    where = ", on that device" if record else ""
+    return "\n".join([*lines, f"\nNext{where}: schedd plan {shlex.quote(written.path)}"])

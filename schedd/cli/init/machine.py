@@ -12,8 +12,8 @@ from schedd.client import Unavailable
 from schedd.config import BrokerConfig, DeviceConfig
 from schedd.config.schema import MetricsConfig
 from schedd.devices import DeviceRecord, load_record
-from schedd.devices.mig import mig_enabled
 from schedd.devices.mig.gpu import Gpu
+from schedd.devices.mig.nvml import Nvml
 from schedd.devices.partitions.layout import only_visible
 from schedd.devices.probe import ProbeFailed, describe_gpu
 from schedd.errors import ScheddError
@@ -56,14 +56,14 @@ def choose_device(wanted: str | None, record: str | None, note: Note, *, mig: bo
             raise ScheddError("--mig is for a GPU, not the CPU: leave one of the two out")
         return Device([table], None)
     index = config.gpu_index or 0
-    environment = only_visible(str(index))
+    environment = only_visible(index)
     table.comments["id",] = f"{gpu.device_name}, {gpu.sm_count} SMs. Workloads share all of it."
     note(f"{'Writing for' if record else 'Found'} {gpu.device_name}.")
     if mig:
         table.values["split",] = "mig"
         table.comments["id",] = f"{gpu.device_name}, with the MIG instances that it had."
         return Device([table, *_present_instances(None if record else index)], gpu, environment)
-    if not record and mig_enabled(index):
+    if not record and Nvml(index).mig_enabled():
         note(
             "It is in MIG mode, and this config needs the whole GPU: run this again with --mig to "
             "use its instances, or run `sudo schedd partition reset`."
@@ -81,7 +81,7 @@ def _find_gpu(
     if record:
         return load_record(record)
     try:
-        return describe_gpu(only_visible(str(index)), measure=False)
+        return describe_gpu(only_visible(index), measure=False)
     except ProbeFailed as cause:
         if insist:
             raise ScheddError(f"no usable GPU ({cause}): run `schedd doctor`") from None

@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common.daemon_options import DaemonConfig, Node, Url
-from schedd.cli.common.options import AsJson
+from schedd.cli.common.options import AsJson, DaemonConfig, Node, Url
 from schedd.cli.common.output import progress, report
 
 

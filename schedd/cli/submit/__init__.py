@@ -1,1 +1,1 @@
-"""`schedd submit`: `inputs` and `prompts` read a job, `sending` runs it, `outputs` shows it."""
+"""`schedd submit`: `inputs` reads a job, `sending` runs it, `outputs` shows it."""

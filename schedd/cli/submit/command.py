@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common.daemon_options import CONFIG_HELP, Node, Url
-from schedd.cli.common.options import AsJson
+from schedd.cli.common.options import CONFIG_HELP, AsJson, Node, Url
 from schedd.cli.common.output import note, progress, say, say_json
 
 

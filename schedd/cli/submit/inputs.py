@@ -1,5 +1,8 @@
-"""Makes a job's inputs from the files on a command line."""
+"""Makes a job's inputs from a command line: its files and, for a stream, its words too."""
 
+import os
+import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -9,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from schedd.cli.common.key_values import assignment
 from schedd.devices.files import naming
 from schedd.errors import ScheddError, suggest
 from schedd.protocol import json_encoding
@@ -16,9 +20,10 @@ from schedd.protocol.messages import BadInput, parse_json
 from schedd.tensors import Array, Signature, TensorSpec, describe
 
 _IMAGES = (".jpg", ".jpeg", ".png")
+_NOT_A_WORD = re.compile(r"-|\w+=\S*|\S+\.(jpe?g|png|npy|npz|json)", re.IGNORECASE)
 
 
-def is_named(argument: str, signature: Signature) -> bool:
+def _is_named(argument: str, signature: Signature) -> bool:
     name, equals, _ = argument.partition("=")
     return bool(equals) and name in signature.inputs
 
@@ -45,7 +50,7 @@ def read_inputs(arguments: Sequence[str], signature: Signature) -> dict[str, Arr
 
 def _split(argument: str, signature: Signature) -> tuple[str | None, Path]:
     name, equals, file = argument.partition("=")
-    if is_named(argument, signature):
+    if _is_named(argument, signature):
         return name, Path(file)
     if equals and not Path(argument).exists():
         raise ScheddError(f"no input is called {name!r}; {suggest(name, signature.inputs)}")
@@ -130,3 +135,43 @@ def _from_lists(name: str, lists: Any, signature: Signature) -> Array:
     """By the rules of the `json` encoding."""
     payload = msgspec.json.encode({"inputs": {name: lists}})
     return json_encoding.decode_request(payload, signature.only(name)).inputs[name]
+
+
+def read_job(
+    arguments: Sequence[str], settings: Sequence[str], signature: Signature
+) -> dict[str, Any]:
+    """Its tensors and parameters. Nothing that may have been meant otherwise joins the prompt."""
+    files = [each for each in arguments if _is_named(each, signature) or _is_file(each)]
+    if files and not signature.inputs:
+        raise ScheddError(
+            f"{files[0]} is a file, and this workload takes none. To send its content as the "
+            "prompt, give - and put it on stdin; to send its name, quote the whole prompt or use "
+            "--set prompt=TEXT"
+        )
+    inputs = read_inputs(files, signature)
+    if isinstance(inputs, bytes):
+        raise ScheddError("a workload that streams takes its tensors as .npy, .npz or .json")
+    given = [*inputs.items(), *map(assignment, settings)]
+    if words := [each for each in arguments if each not in files]:
+        given.append(("prompt", _prompt(words)))
+    names = [name for name, _ in given]
+    for name in (name for name in names if names.count(name) > 1):
+        raise ScheddError(f"{name!r} is given twice")
+    return dict(given)
+
+
+def _is_file(argument: str) -> bool:
+    """A plain word is text, whatever this folder holds."""
+    is_path = "." in argument or "/" in argument
+    return is_path and os.path.isfile(argument)  # noqa: PTH113  (pathlib's raises on a long text)
+
+
+def _prompt(words: Sequence[str]) -> str:
+    if len(words) == 1:
+        return sys.stdin.read() if words[0] == "-" else words[0]
+    for word in filter(_NOT_A_WORD.fullmatch, words):
+        raise ScheddError(
+            f"{word!r} would be sent as a word of the prompt. If it is one, quote the whole "
+            "prompt. A parameter needs --set, a file must exist, and - stands alone"
+        )
+    return " ".join(words)

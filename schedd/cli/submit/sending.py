@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from schedd.cli.common.discovery import Daemon, Location
 from schedd.cli.submit import outputs
-from schedd.cli.submit.inputs import read_inputs
-from schedd.cli.submit.prompts import read_job
+from schedd.cli.submit.inputs import read_inputs, read_job
 from schedd.client import Client, Result
 from schedd.errors import ScheddError, suggest
 from schedd.protocol.messages import Timing

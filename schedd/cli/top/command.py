@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common.daemon_options import DaemonConfig, Metrics, Node, Url
-from schedd.cli.common.options import AsJson
+from schedd.cli.common.options import AsJson, DaemonConfig, Metrics, Node, Url
 from schedd.cli.common.output import console, say_json
 
 

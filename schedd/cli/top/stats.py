@@ -7,7 +7,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from schedd.admission.units import METRIC_UNITS
+from schedd.admission.schedulability import METRIC_UNITS
 from schedd.protocol.status import Status, WorkloadStatus
 
 _GPU_READINGS = ("temperature_celsius", "power_watts", "memory_used_bytes")

@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from schedd.cli.common.daemon_options import DaemonConfig, Metrics, Node, Url
-from schedd.cli.common.options import AsJson
+from schedd.cli.common.options import AsJson, DaemonConfig, Metrics, Node, Url
 from schedd.cli.common.output import progress, report
 
 
@@ -27,9 +26,9 @@ def trace(
     import asyncio
 
     from schedd.cli.common.discovery import locate
-    from schedd.cli.trace import saving, summary
+    from schedd.cli.trace import summary
 
     where = locate(config, url, node)
     with progress(f"Recording the next {seconds:g} s" if ahead else "Reading the journal"):
-        saved = asyncio.run(saving.save_trace(where, metrics, seconds, output, ahead=ahead))
+        saved = asyncio.run(summary.save_trace(where, metrics, seconds, output, ahead=ahead))
     report(as_json, saved, summary.as_text(saved))

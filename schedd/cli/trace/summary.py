@@ -1,9 +1,17 @@
-"""What `schedd trace` says of the trace that it saved. Pure."""
+"""Saves a trace, and sums up what it holds."""
 
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from schedd.cli.common import files
+from schedd.cli.common.discovery import Location, connect
+from schedd.cli.common.endpoint import Endpoint
+from schedd.cli.trace.chrome import chrome_trace
+from schedd.cli.trace.recording import record_last, record_next
 from schedd.cli.trace.spans import Timeline
 
 _LISTED = 5
@@ -50,3 +58,19 @@ def as_text(summary: dict[str, Any]) -> str:
             ran = ", ".join(f"{name} for {ms:.2f} ms" for name, ms in others.items())
             lines.append(f"  on the device meanwhile: {ran}")
     return "\n".join(lines)
+
+
+async def save_trace(
+    where: Location, metrics: str | None, seconds: float, path: Path | None, *, ahead: bool
+) -> dict[str, Any]:
+    """Gives a summary of it."""
+    path = path or Path(f"trace-{where.node}-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    files.check_writable(path)
+    async with connect(where) as daemon:
+        record = record_next if ahead else record_last
+        recording = await record(Endpoint(daemon, metrics), seconds)
+    workloads = daemon.status.workloads
+    timeline = Timeline(recording, [name for name, w in workloads.items() if w.kind == "external"])
+    critical_first = sorted(workloads, key=lambda name: workloads[name].class_ != "critical")
+    files.write(path, msgspec.json.encode(chrome_trace(timeline, critical_first)))
+    return summarize(timeline, path, cut_short=recording.cut_short)

@@ -10,9 +10,9 @@ from schedd.admission.profile import MIB
 from schedd.admission.supply import Capacity, MemoryDomain, Supply
 from schedd.config import Config
 from schedd.devices import DeviceRecord
-from schedd.devices.mig import Instance, planner, thor
+from schedd.devices.mig import planner, thor
 from schedd.devices.mig.layout import usable_sms
-from schedd.devices.mig.state import freshly_booted
+from schedd.devices.mig.state import Instance, freshly_booted
 from schedd.devices.partitions.layout import WHOLE, Partition, cuda_environment, lay_out
 from schedd.devices.partitions.shares import share_sms
 from schedd.devices.probe import probe_gpu

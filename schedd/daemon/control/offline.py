@@ -17,7 +17,8 @@ from schedd.tensors import Signature
 
 def admit_offline(config: Config, supply: Supply, faults: Mapping[str, str] = {}) -> Admission:
     """`faults` tells why a workload would not load."""
-    store, keys = ProfileStore(config), model_keys(config)
+    store = ProfileStore(config)
+    keys = {n: model_key(source_of(config, w)) for n, w in config.workloads.items() if w.model}
     known = {name: store.find_all(key) for name, key in keys.items()}
     refused = {**faults, **unfit(config, supply)}
     admission = admit_from(config, supply, place(config, supply.partitions), known, refused)
@@ -32,10 +33,6 @@ def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> No
         image_encoding.check(Signature(sent, signature.sizes), workload.image)
     except ScheddError as error:
         raise ScheddError(f"workloads.{name}.{error}") from None
-
-
-def model_keys(config: Config) -> dict[str, str]:
-    return {n: model_key(source_of(config, w)) for n, w in config.workloads.items() if w.model}
 
 
 def unfit(config: Config, supply: Supply) -> dict[str, str]:

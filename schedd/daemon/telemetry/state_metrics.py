@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from schedd.admission.units import METRIC_UNITS
+from schedd.admission.schedulability import METRIC_UNITS
 from schedd.daemon.control.deployment import Deployment
 from schedd.scheduler.workload import Workload
 

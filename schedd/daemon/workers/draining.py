@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
-from schedd.scheduler import events
-from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 from schedd.system import watchdog
 
@@ -21,15 +19,3 @@ async def drain(has_jobs: Callable[[], bool], most_s: float = DRAIN_S) -> None:
 
 async def drain_jobs(workloads: Collection[Workload], most_s: float = DRAIN_S) -> None:
     await drain(lambda: any(w.running or w.waiting for w in workloads), most_s)
-
-
-@contextlib.contextmanager
-def closed(driver: Driver, workloads: Collection[Workload], why: str) -> Iterator[None]:
-    """In the block, open jobs go on and new ones are refused."""
-    for workload in workloads:
-        driver.post(events.Draining(workload, why))
-    try:
-        yield
-    finally:
-        for workload in workloads:
-            driver.post(events.Draining(workload, None))

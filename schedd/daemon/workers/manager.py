@@ -18,7 +18,7 @@ class WorkerManager:
         self._supervisors: list[WorkerSupervisor] = []
 
     def is_quarantined(self, workload: Workload) -> bool:
-        return any(workload in each.quarantined for each in self._supervisors)
+        return any(each.is_quarantined(workload) for each in self._supervisors)
 
     def restarts(self, workload: Workload) -> int:
         return sum(

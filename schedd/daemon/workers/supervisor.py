@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 
-import msgspec
+from msgspec.structs import replace
 
 from schedd.config.schema import SupervisionConfig
-from schedd.daemon.workers.draining import closed, drain_jobs
+from schedd.daemon.workers.draining import drain_jobs
 from schedd.daemon.workers.process import WorkerProcess
 from schedd.daemon.workers.restart_policy import RestartPolicy
 from schedd.daemon.workers.specs import WorkerSpec
@@ -57,22 +57,16 @@ class WorkerSupervisor:
         self._worker: WorkerProcess | None = None
         self._task: asyncio.Task[None] | None = None
 
-    @property
-    def quarantined(self) -> list[Workload]:
-        return [self.workloads[name] for name in self._policy.quarantined]
+    def is_quarantined(self, workload: Workload) -> bool:
+        return any(self.workloads[name] is workload for name in self._policy.quarantined)
 
     async def load(self) -> None:
-        active = self._active
-        loads = {
-            name: msgspec.structs.replace(
-                self.spec.loads[name], manifest=self._manifests[name].path
-            )
-            for name in active
-        }
-        if reason := self._without_gates:
-            loads = {n: msgspec.structs.replace(x, without_gates=reason) for n, x in loads.items()}
-        spec = self.spec._replace(loads=loads)
-        self._worker = WorkerProcess(spec, active, self._driver)
+        active, loads = self._active, {}
+        for name in active:
+            load = self.spec.loads[name]
+            reason = self._without_gates or load.without_gates
+            loads[name] = replace(load, manifest=self._manifests[name].path, without_gates=reason)
+        self._worker = WorkerProcess(self.spec._replace(loads=loads), active, self._driver)
         try:
             async with self._starting("load"):
                 await self._worker.load()
@@ -236,10 +230,16 @@ class WorkerSupervisor:
             self._report_quarantine(name, f"{what} {CHANGED}")
 
     async def _drain_and_stop(self, why: str, stop: Callable[[], Awaitable[object]]) -> None:
-        with closed(self._driver, [w for w in self.workloads.values() if w.executor], why):
+        serving = [w for w in self.workloads.values() if w.executor]
+        for workload in serving:
+            self._driver.post(events.Draining(workload, why))
+        try:
             self._on_change()
             await drain_jobs(self.workloads.values())
             await stop()
+        finally:
+            for workload in serving:
+                self._driver.post(events.Draining(workload, None))
         self._report_down(why)
 
     async def _stop_worker(self) -> str:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Self, TypeVar
 
 from schedd.config import Config
-from schedd.devices import MigProfile, mig_record_for
+from schedd.devices import MigProfile
+from schedd.devices.catalog import mig_record_for
 from schedd.devices.mig import state_file, systemd, thor
 from schedd.devices.mig.errors import PrivilegeError, UnsupportedError
 from schedd.devices.mig.nvml import Nvml

@@ -34,7 +34,7 @@ class Nvml:
         self._index = index
 
     def mig_enabled(self) -> bool:
-        # Jetsons before Thor have no NVML, or one that answers little.
+        """False also with no such GPU, no MIG or no NVML, which Jetsons before Thor lack."""
         with suppress(ScheddError), self._device() as device:
             mode = _mode(device)
             return mode is not None and mode.enabled

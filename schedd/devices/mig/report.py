@@ -9,6 +9,7 @@ from schedd.devices.mig.planner import MigPlan
 from schedd.devices.mig.state import GpuState, MigDevice, PlacedProfile
 
 Json = dict[str, Any]
+_RUNS = {True: "graphics and compute", False: "compute"}
 
 
 def state_json(state: GpuState) -> Json:
@@ -82,7 +83,13 @@ def state_text(report: Json) -> str:
 
 def plan_text(report: Json) -> str:
     rows = [
-        [name, placed["profile"], placed["placement"] or "-", placed["sms"], _abilities(placed)]
+        [
+            name,
+            placed["profile"],
+            placed["placement"] or "-",
+            placed["sms"],
+            _RUNS[placed["graphics"]],
+        ]
         for name, placed in report["partitions"].items()
     ]
     table = _table(["PARTITION", "PROFILE", "PLACEMENT", "SMS", "RUNS"], rows)
@@ -137,10 +144,6 @@ def _record_note(report: Json) -> str:
         f"The profiles come from the record {report['profiles_from_record']}. A driver lists its "
         "own only to root, with MIG on; a real apply goes by those."
     )
-
-
-def _abilities(placed: Json) -> str:
-    return "graphics and compute" if placed["graphics"] else "compute"
 
 
 def _users(device: Json, holder: str | None) -> str:

@@ -1,18 +1,25 @@
 """The steps of a plan. Each prints as what it will do."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from schedd.devices.mig.state import WHOLE, PlacedProfile
 
 
 @dataclass(frozen=True)
-class EnablePersistence:
+class Step:
+    text: ClassVar[str]  # with the step's fields in braces
+
     def __str__(self) -> str:
-        return "turn persistence mode on"
+        return self.text.format_map(vars(self))
+
+
+class EnablePersistence(Step):
+    text = "turn persistence mode on"
 
 
 @dataclass(frozen=True)
-class StopServices:
+class StopServices(Step):
     desktop: bool
 
     def __str__(self) -> str:
@@ -22,11 +29,10 @@ class StopServices:
 
 
 @dataclass(frozen=True)
-class AwaitIdle:
+class AwaitIdle(Step):
     """Checks, now that the services have stopped, that nothing else was using these."""
 
-    # None for the whole GPU.
-    scope: tuple[PlacedProfile, ...] | None
+    scope: tuple[PlacedProfile, ...] | None  # None for the whole GPU
 
     def __str__(self) -> str:
         where = "the GPU" if self.scope is None else " and ".join(map(str, self.scope))
@@ -34,15 +40,13 @@ class AwaitIdle:
 
 
 @dataclass(frozen=True)
-class StopHolder:
+class StopHolder(Step):
     uuid: str
-
-    def __str__(self) -> str:
-        return "stop the keeper"
+    text = "stop the keeper"
 
 
 @dataclass(frozen=True)
-class SetMode:
+class SetMode(Step):
     enabled: bool
 
     def __str__(self) -> str:
@@ -50,32 +54,24 @@ class SetMode:
 
 
 @dataclass(frozen=True)
-class DestroyCompute:
+class _InstanceStep(Step):
     placed: PlacedProfile
 
-    def __str__(self) -> str:
-        return f"destroy the compute instances in {self.placed}"
+
+class DestroyCompute(_InstanceStep):
+    text = "destroy the compute instances in {placed}"
+
+
+class DestroyInstance(_InstanceStep):
+    text = "destroy GPU instance {placed}"
+
+
+class CreateInstance(_InstanceStep):
+    text = "create GPU instance {placed}"
 
 
 @dataclass(frozen=True)
-class DestroyInstance:
-    placed: PlacedProfile
-
-    def __str__(self) -> str:
-        return f"destroy GPU instance {self.placed}"
-
-
-@dataclass(frozen=True)
-class CreateInstance:
-    placed: PlacedProfile
-
-    def __str__(self) -> str:
-        return f"create GPU instance {self.placed}"
-
-
-@dataclass(frozen=True)
-class CreateCompute:
-    placed: PlacedProfile
+class CreateCompute(_InstanceStep):
     slices: int
 
     def __str__(self) -> str:
@@ -83,30 +79,9 @@ class CreateCompute:
         return f"create a {size}compute instance in {self.placed}"
 
 
-@dataclass(frozen=True)
-class StartHolder:
-    placed: PlacedProfile
-
-    def __str__(self) -> str:
-        return f"start the keeper, which holds a CUDA context on {self.placed}"
+class StartHolder(_InstanceStep):
+    text = "start the keeper, which holds a CUDA context on {placed}"
 
 
-@dataclass(frozen=True)
-class RestartServices:
-    def __str__(self) -> str:
-        return "start every service that was stopped"
-
-
-Step = (
-    EnablePersistence
-    | StopServices
-    | AwaitIdle
-    | StopHolder
-    | SetMode
-    | DestroyCompute
-    | DestroyInstance
-    | CreateInstance
-    | CreateCompute
-    | StartHolder
-    | RestartServices
-)
+class RestartServices(Step):
+    text = "start every service that was stopped"

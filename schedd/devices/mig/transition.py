@@ -6,7 +6,6 @@ A rollback is such a transition too, to the target that the GPU was at before.
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from schedd.devices.mig import steps, thor
 from schedd.devices.mig.state import GpuInstance, GpuState, PlacedProfile, Process
@@ -22,15 +21,13 @@ class TargetLayout:
     leave_pending: bool = False
 
 
-class Transition(NamedTuple):
-    steps: list[Step]
-    # Names the processes that the steps would disturb. They must not be taken while it is set.
-    blocked: str | None = None
+# The steps, and the processes that they would disturb, if any. Then they must not be taken.
+Transition = tuple[list[Step], str | None]
 
 
 def transition(state: GpuState, target: TargetLayout) -> Transition:
     if state.mode is None:
-        return Transition([])
+        return [], None
     disturbed = [old for old in state.instances if not _survives(old, target)]
     switches = state.enabled != target.enabled
     calls_off = state.mode.pending != target.enabled and not target.leave_pending
@@ -39,7 +36,7 @@ def transition(state: GpuState, target: TargetLayout) -> Transition:
     scope = None if switches else tuple(old.placed for old in disturbed)
     if thor.is_thor(state.name):
         return _thor_order(state, target, scope, teardown, mode, build)
-    return Transition([*teardown, *mode, *build], in_use(state, scope))
+    return [*teardown, *mode, *build], in_use(state, scope)
 
 
 def in_use(
@@ -125,7 +122,7 @@ def _thor_order(
         # A first context on the 1g instance can hang once the 2g instance has one.
         scope = None
     if not (teardown or build or scope is None):
-        return Transition([*stop_holder, *mode])
+        return [*stop_holder, *mode], None
 
     stops_services = host.desktop or host.camera
     # Without persistence the driver unloads when the desktop goes.
@@ -141,4 +138,4 @@ def _thor_order(
     order += [*build, *start_holder]
     if stops_services:
         order.append(steps.RestartServices())
-    return Transition(order, in_use(state, scope, desktop=host.desktop))
+    return order, in_use(state, scope, desktop=host.desktop)

@@ -6,7 +6,11 @@ import os
 from collections.abc import Iterator
 
 from schedd.config import Config
-from schedd.devices import mig
+from schedd.devices.mig import apply, planner
+from schedd.devices.mig.gpu import Gpu
+from schedd.devices.mig.layout import wanted_partitions
+from schedd.devices.mig.nvml import Nvml
+from schedd.devices.mig.state import Instance
 from schedd.devices.partitions.layout import WHOLE, Partition, lay_out
 from schedd.devices.partitions.lock import gpu_lock
 from schedd.errors import ScheddError
@@ -30,11 +34,21 @@ def find_partitions(config: Config) -> dict[str, Partition]:
     return _lay_out(config, may_change=False)
 
 
+def ensure_layout(config: Config) -> dict[str, Instance]:
+    """Makes MIG match the config, which needs no privilege if it does. Hold `gpu_lock` first."""
+    apply.apply_layout(Gpu.of(config), wanted_partitions(config) or {})
+    return find_layout(config)
+
+
+def find_layout(config: Config) -> dict[str, Instance]:
+    return planner.instances_in_place(Gpu.of(config).read(), wanted_partitions(config) or {})
+
+
 def _lay_out(config: Config, *, may_change: bool) -> dict[str, Partition]:
     index, instances = config.device.gpu_index, {}
     if index is not None and config.device.split == "mig":
-        instances = mig.ensure_layout(config) if may_change else mig.find_layout(config)
-    elif index is not None and mig.mig_enabled(index):
+        instances = ensure_layout(config) if may_change else find_layout(config)
+    elif index is not None and Nvml(index).mig_enabled():
         raise ScheddError(
             f'device.split: "{config.device.split}" needs the whole GPU, but it is in MIG mode: '
             'set split = "mig", or run `schedd partition reset`'

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from schedd.config import Config, WorkloadConfig
-from schedd.devices.mig import Instance
+from schedd.devices.mig.state import Instance
 from schedd.devices.partitions.shares import SmRequest, profile_weight, share_cores
 
 WHOLE = "device"
@@ -107,11 +107,10 @@ def is_fenced(workload: WorkloadConfig, partition: Partition) -> bool:
 
 def cuda_environment(config: Config, partition: Partition) -> dict[str, str]:
     """What makes the partition a process's only CUDA device. It must be set before CUDA starts."""
-    index = config.device.gpu_index
-    visible = partition.instance.uuid if partition.instance else "" if index is None else str(index)
-    return only_visible(visible)
+    return only_visible(partition.instance.uuid if partition.instance else config.device.gpu_index)
 
 
-def only_visible(visible: str) -> dict[str, str]:
-    """Takes a GPU's number as nvidia-smi counts, a MIG UUID, or "" for no GPU."""
+def only_visible(gpu: int | str | None) -> dict[str, str]:
+    """Takes a GPU's number as nvidia-smi counts, a MIG UUID, or None for no GPU."""
+    visible = "" if gpu is None else str(gpu)
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}

@@ -1,9 +1,8 @@
 """A client that calls schedd in each way there is, and times the broker without it."""
 
 import asyncio
-import contextlib
 import io
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
@@ -44,7 +43,7 @@ class OverheadClient(Served):
 
     async def prepare_blocking(self, name: str, workload: str, url: str) -> None:
         blocking = BlockingClient(url, node=self.client.node, timeout_s=TIMEOUT_S)
-        client, inputs = self.stack.enter_context(blocking), await self._inputs(workload)
+        client, inputs = self.enter_context(blocking), await self._inputs(workload)
 
         async def job(_: int) -> Timing:
             return client.infer(workload, inputs).timing
@@ -85,7 +84,7 @@ class OverheadClient(Served):
         name = topic.replace("/", "-")
         link = MqttConnection(broker, name, [topic], lambda *_: on_message(), connected.set, qos=0)
         link.start()
-        self.stack.push_async_callback(link.close)
+        self.push_async_callback(link.close)
         await connected.wait()
         return link
 
@@ -96,9 +95,3 @@ def _photo_like(height: int, width: int) -> bytes:
     file = io.BytesIO()
     Image.fromarray(coarse).resize((width, height)).save(file, "JPEG", quality=85)
     return file.getvalue()
-
-
-@contextlib.asynccontextmanager
-async def caller() -> AsyncIterator[OverheadClient]:
-    async with contextlib.AsyncExitStack() as stack:
-        yield OverheadClient(stack)

@@ -16,7 +16,8 @@ from schedd.trials.bench.disb_workloads import (
     tables,
 )
 from schedd.trials.bench.records import Round
-from schedd.trials.bench.session import Session, served, transport_url
+from schedd.trials.bench.served import served
+from schedd.trials.bench.session import Session, transport_url
 from schedd.trials.catalog import Table
 from schedd.trials.remote import Remote
 

@@ -14,7 +14,8 @@ from schedd.trials.bench.alternatives import Alternatives
 from schedd.trials.bench.arrivals import admitting, periodic, poisson
 from schedd.trials.bench.contender import Contender, Load
 from schedd.trials.bench.sender import DIFFERENT_INPUTS
-from schedd.trials.bench.session import Session, served, transport_url
+from schedd.trials.bench.served import served
+from schedd.trials.bench.session import Session, transport_url
 from schedd.trials.bench.setups import SETUPS
 from schedd.trials.catalog import Table, critical
 from schedd.trials.daemon import TrialDaemon

@@ -27,7 +27,7 @@ def measure(bench: Session, parts: Collection[str], seconds: float) -> None:
     with contextlib.ExitStack() as stack:
 
         def caller() -> Remote:
-            return stack.enter_context(Remote("schedd.trials.bench.caller:caller"))
+            return stack.enter_context(Remote("schedd.trials.bench.caller:OverheadClient"))
 
         start = time.monotonic()
         daemon = stack.enter_context(bench.daemon(workloads))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -15,19 +15,6 @@ from schedd.worker.variant import check_alike
 
 _WARM_UP_RUNS = 3
 _TOLERANCE = 2e-2
-
-
-class Replay(Protocol):
-    inputs: Arrays
-    outputs: list[Array]
-
-    def run(self) -> None:
-        """Turns `inputs` into `outputs`, and spins until that is done."""
-
-    def keep_busy(self) -> None:
-        """Queues one run, and sleeps until the one before it has ended."""
-
-    def drain(self) -> None: ...
 
 
 def _forward(module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -102,10 +89,12 @@ class GpuReplay:
         self._check([tensor.float().numpy() for tensor in expected])
 
     def run(self) -> None:
+        """Turns `inputs` into `outputs`, and spins until that is done."""
         self._launch(self._done)
         call(cu.cuEventSynchronize, self._done)
 
     def keep_busy(self) -> None:
+        """Queues one run, and sleeps until the one before it has ended."""
         self._queued.reverse()
         self._launch(self._queued[0])
         call(cu.cuEventSynchronize, self._queued[1])
@@ -127,3 +116,6 @@ class GpuReplay:
         self.run()
         got, wanted = ({str(n): a for n, a in enumerate(side)} for side in (self.outputs, expected))
         check_alike(got, wanted, "a replay gave other outputs than the model did", _TOLERANCE)
+
+
+Replay = CpuReplay | GpuReplay

@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from rich.table import Table
 
 from schedd.system.terminal import console
 from schedd.trials.bench.records import Failed, Figure, Model, Record, Run
-from schedd.trials.bench.summary import Call, DisbRow, Row, Tails, calls_of, disb_rows, rows_of
+from schedd.trials.bench.summary import Call, DisbRow, Row, calls_of, disb_rows, rows_of
 from schedd.trials.bench.targets import (
     Target,
     call_targets,
@@ -22,6 +22,7 @@ from schedd.trials.bench.targets import (
 )
 
 Kind = TypeVar("Kind")
+Columns = dict[str, Callable[[Kind], object]]  # each heading, and what a row shows under it
 _WIDTH = 160  # a log has no width, and no figure may be cut short
 
 
@@ -51,11 +52,11 @@ def report(records: Sequence[Record], out: Path, *, to_stderr: bool = False) -> 
     terminal = console(stderr=to_stderr)
     terminal.width = _WIDTH
     for table in (
-        _figures(figures),
-        _calls(calls),
-        _targets(targets),
-        _disb(disb),
-        _interference(rows),
+        _table("Figures", _FIGURES, figures),
+        _table("Calls, in ms at the client", _CALLS, calls),
+        _table("Targets, as set for an H100", _TARGETS, targets),
+        _table("DISB, in ms at the client", _DISB, disb),
+        _table("Interference, in ms at the client", _INTERFERENCE, rows),
     ):
         if table.row_count:
             terminal.print(table)
@@ -85,14 +86,14 @@ def _only(kind: type[Kind], records: Sequence[Record]) -> list[Kind]:
     return [each for each in records if isinstance(each, kind)]
 
 
-def _table(title: str, headings: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
-    table = Table(headings[0], title=title, title_justify="left", box=box.SIMPLE_HEAD)
-    table.show_edge = False
-    table.collapse_padding = True
-    for heading in headings[1:]:
+def _table(title: str, columns: Columns[Kind], rows: Iterable[Kind]) -> Table:
+    first, *others = columns
+    table = Table(first, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    table.show_edge, table.collapse_padding = False, True
+    for heading in others:
         table.add_column(heading, justify="right")
-    for line in lines:
-        table.add_row(*line)
+    for row in rows:
+        table.add_row(*(str(cell(row)) for cell in columns.values()))
     return table
 
 
@@ -103,83 +104,48 @@ def _number(*values: float | None, form: str = ".2f") -> str:
     )
 
 
-def _interference(rows: Sequence[Row]) -> Table:
-    def added(tails: Tails | None) -> float | None:
-        return tails.added_p99 if tails else None
-
-    headings = (
-        "set-up", "beside", "jobs", "alone\np50, p99", "loaded\np50, p99", "added\np99",
-        "95%\ninterval", "alone vs\nalone", "added in\ndaemon", "added on\nway in",
-        "misses\nalone, loaded", "solo\njobs/s", "through-\nput",
-    )  # fmt: skip
-    lines = (
-        (
-            f"{row.setup} {row.variant or ''}".strip(),
-            row.background,
-            str(row.jobs),
-            _number(row.client.alone_p50, row.client.alone_p99),
-            _number(row.client.loaded_p50, row.client.loaded_p99),
-            _number(row.client.added_p99),
-            _number(*row.interval),
-            _number(row.control),
-            _number(added(row.in_daemon)),
-            _number(added(row.way_in)),
-            f"{row.misses_alone}, {row.misses}",
-            _number(row.solo_per_s, form=".1f"),
-            _number(row.throughput, form=".0%"),
-        )
-        for row in rows
-    )
-    return _table("Interference, in ms at the client", headings, lines)
-
-
-def _disb(rows: Sequence[DisbRow]) -> Table:
-    headings = (
-        "workload", "jobs", "mean\nalone, loaded", "ratio", "p99\nalone, loaded", "ratio",
-        "misses\nalone, loaded", "critical\njobs/s", "all\njobs/s",
-    )  # fmt: skip
-    lines = (
-        (
-            row.workload,
-            str(row.jobs),
-            _number(row.alone_mean, row.loaded_mean),
-            _number(row.mean_ratio),
-            _number(row.client.alone_p99, row.client.loaded_p99),
-            _number(row.p99_ratio),
-            f"{row.misses_alone}, {row.misses}",
-            _number(row.critical_per_s, form=".0f"),
-            _number(row.total_per_s, form=".0f"),
-        )
-        for row in rows
-    )
-    return _table("DISB, in ms at the client", headings, lines)
-
-
-def _calls(calls: Sequence[Call]) -> Table:
-    lines = (
-        (c.name, str(c.jobs), *map(_number, (c.p50, c.p99, c.in_daemon_p50)), str(c.misses))
-        for c in calls
-    )
-    headings = "call", "jobs", "p50", "p99", "p50 in\ndaemon", "misses"
-    return _table("Calls, in ms at the client", headings, lines)
-
-
-def _figures(figures: Sequence[Figure]) -> Table:
-    lines = (
-        (each.name, _number(each.value, form=",.0f" if each.value >= 100 else ".2f"), each.unit)
-        for each in figures
-    )
-    return _table("Figures", ("what", "measured", ""), lines)
-
-
-def _targets(targets: Sequence[Target]) -> Table:
-    lines = (
-        (
-            target.what,
-            _number(target.value, form=".3f" if target.unit in ("ms", "x", "s") else ".1f"),
-            f"{target.relation} {target.limit:.4g} {target.unit}",
-            "met" if target.met else "MISSED",
-        )
-        for target in targets
-    )
-    return _table("Targets, as set for an H100", ("what", "measured", "target", ""), lines)
+_INTERFERENCE: Columns[Row] = {
+    "set-up": lambda row: f"{row.setup} {row.variant or ''}".strip(),
+    "beside": lambda row: row.background,
+    "jobs": lambda row: row.jobs,
+    "alone\np50, p99": lambda row: _number(row.client.alone_p50, row.client.alone_p99),
+    "loaded\np50, p99": lambda row: _number(row.client.loaded_p50, row.client.loaded_p99),
+    "added\np99": lambda row: _number(row.client.added_p99),
+    "95%\ninterval": lambda row: _number(*row.interval),
+    "alone vs\nalone": lambda row: _number(row.control),
+    "added in\ndaemon": lambda row: _number(row.in_daemon.added_p99 if row.in_daemon else None),
+    "added on\nway in": lambda row: _number(row.way_in.added_p99 if row.way_in else None),
+    "misses\nalone, loaded": lambda row: f"{row.misses_alone}, {row.misses}",
+    "solo\njobs/s": lambda row: _number(row.solo_per_s, form=".1f"),
+    "through-\nput": lambda row: _number(row.throughput, form=".0%"),
+}
+_DISB: Columns[DisbRow] = {
+    "workload": lambda row: row.workload,
+    "jobs": lambda row: row.jobs,
+    "mean\nalone, loaded": lambda row: _number(row.alone_mean, row.loaded_mean),
+    "ratio": lambda row: _number(row.mean_ratio),
+    "p99\nalone, loaded": lambda row: _number(row.client.alone_p99, row.client.loaded_p99),
+    "\nratio": lambda row: _number(row.p99_ratio),
+    "misses\nalone, loaded": lambda row: f"{row.misses_alone}, {row.misses}",
+    "critical\njobs/s": lambda row: _number(row.critical_per_s, form=".0f"),
+    "all\njobs/s": lambda row: _number(row.total_per_s, form=".0f"),
+}
+_CALLS: Columns[Call] = {
+    "call": lambda call: call.name,
+    "jobs": lambda call: call.jobs,
+    "p50": lambda call: _number(call.p50),
+    "p99": lambda call: _number(call.p99),
+    "p50 in\ndaemon": lambda call: _number(call.in_daemon_p50),
+    "misses": lambda call: call.misses,
+}
+_FIGURES: Columns[Figure] = {
+    "what": lambda figure: figure.name,
+    "measured": lambda figure: _number(figure.value, form=",.0f" if figure.value >= 100 else ".2f"),
+    "": lambda figure: figure.unit,
+}
+_TARGETS: Columns[Target] = {
+    "what": lambda t: t.what,
+    "measured": lambda t: _number(t.value, form=".3f" if t.unit in ("ms", "x", "s") else ".1f"),
+    "target": lambda t: f"{t.relation} {t.limit:.4g} {t.unit}",
+    "": lambda t: "met" if t.met else "MISSED",
+}

@@ -4,14 +4,14 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
 from schedd.client import JobError, Unavailable
 from schedd.protocol.messages import Timing
 from schedd.tensors import Array, Signature, sample
-from schedd.trials.pacing import on_time
+from schedd.trials.traffic import Answer, on_time
 
 Job: TypeAlias = Callable[[int], Awaitable[Timing | None]]
 DIFFERENT_INPUTS = 16
@@ -29,33 +29,28 @@ class Latencies(msgspec.Struct, omit_defaults=True):
     differing: int = 0  # results that were not, bit for bit, the first that their input had
 
 
-class _Sent(NamedTuple):
-    ms: float | None
-    timing: Timing | None = None
-    problem: str | None = None
-
-
 class Sender:
     """A subclass fills `jobs`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.jobs: dict[str, Job] = {}
 
     async def play(self, name: str, dues: Sequence[float], skip: int = 0) -> Latencies:
         """The first `skip` jobs are sent and not counted."""
         job = self.jobs[name]
 
-        async def send(number: int, due: float) -> _Sent:
+        async def send(number: int, due: float) -> Answer:
             try:
                 timing = await job(number)
             except (JobError, Unavailable) as error:
-                return _Sent(None, problem=str(error))
-            return _Sent((time.monotonic() - due) * 1e3, timing)
+                return Answer(math.inf, problem=str(error))
+            return Answer((time.monotonic() - due) * 1e3, timing)
 
         sent = (await on_time(dues, send))[skip:]
         timings = [each.timing for each in sent] if any(each.timing for each in sent) else []
         return Latencies(
-            [None if each.ms is None else round(each.ms, 4) for each in sent],
+            [None if math.isinf(ms := each.latency_ms) else round(ms, 4) for each in sent],
             [timing.total_ms if timing else None for timing in timings],
             [timing.transit_ms if timing else None for timing in timings],
             next((each.problem for each in sent if each.problem), None),

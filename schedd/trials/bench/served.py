@@ -3,31 +3,33 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from schedd.client import Client, Result
+from schedd.client import Client, JobExpired, JobRefused, Result
 from schedd.protocol.messages import Timing
 from schedd.trials.bench.sender import DIFFERENT_INPUTS, Latencies, Sender, varied_inputs
+from schedd.trials.daemon import TrialDaemon
+from schedd.trials.remote import Remote
 from schedd.trials.traffic import share
 
-TIMEOUT_S = 10
+TIMEOUT_S, _LOAD_TIMEOUT_S = 10, 120
+_Errors = tuple[type[Exception], ...]
 
 
-class Served(Sender):
+class Served(Sender, contextlib.AsyncExitStack):
     client: Client
 
-    def __init__(self, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.stack = stack
         self._loops: list[asyncio.Task[None]] = []
         self.finished: list[float] = []
         self._busy = False
         self._unchecked: list[tuple[tuple[str, int], Result]] = []
         self._first_results: dict[tuple[str, int], list[bytes]] = {}
 
-    async def connect(self, url: str, node: str, name: str) -> None:
-        client = Client(url, node=node, name=name, timeout_s=TIMEOUT_S)
-        self.client = await self.stack.enter_async_context(client)
+    async def connect(self, url: str, node: str, name: str | None, most_s: int = TIMEOUT_S) -> None:
+        client = Client(url, node=node, name=name, timeout_s=most_s)
+        self.client = await self.enter_async_context(client)
         await self.client.wait_ready()
 
     async def prepare(self, workload: str, different: int = DIFFERENT_INPUTS) -> None:
@@ -53,13 +55,16 @@ class Served(Sender):
             latencies.differing += self._first_results.setdefault(key, values) != values
         return latencies
 
-    async def start(self, names: Sequence[str], in_flight: int) -> None:
-        """Keeps them busy until `stop`."""
+    async def start(self, names: Sequence[str], in_flight: int, retried: _Errors = ()) -> None:
+        """Keeps them busy until `stop`, which raises any error that is not `retried`."""
 
         async def repeat(name: str, number: int) -> None:
             while self._busy:
-                await self.jobs[name](number := number + 1)
-                self.finished.append(time.monotonic())
+                try:
+                    await self.jobs[name](number := number + 1)
+                    self.finished.append(time.monotonic())
+                except retried:
+                    await asyncio.sleep(0.01)
 
         self._busy, self.finished = True, []
         self._loops = [
@@ -73,7 +78,24 @@ class Served(Sender):
         return self.finished
 
 
-@contextlib.asynccontextmanager
-async def served() -> AsyncIterator[Served]:
-    async with contextlib.AsyncExitStack() as stack:
-        yield Served(stack)
+class Throughput:
+    jobs_per_s = 0.0  # filled in when the load ends
+
+
+@contextlib.contextmanager
+def closed_loop(daemon: TrialDaemon, workload: str) -> Iterator[Throughput]:
+    """Keeps the workload busy through `shm`, from another process. One job runs, and one waits."""
+    throughput = Throughput()
+    with served() as load:
+        load.tell("connect", daemon.url, daemon.node, None, _LOAD_TIMEOUT_S)
+        load.tell("prepare", workload, 2)
+        load.ask("start", [workload], 2, (JobRefused, JobExpired), timeout_s=2 * _LOAD_TIMEOUT_S)
+        yield throughput
+        finished = load.ask("stop", timeout_s=2 * _LOAD_TIMEOUT_S)
+    during = finished[:-2] if len(finished) > 3 else finished  # two ended after the stop
+    if len(during) > 1:
+        throughput.jobs_per_s = (len(during) - 1) / (during[-1] - during[0])
+
+
+def served() -> Remote:
+    return Remote(f"{__name__}:Served")

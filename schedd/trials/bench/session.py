@@ -44,7 +44,7 @@ class Session:
         self.device, self.broker, self._file = device, broker, file
         self.on_gpu = device.gpu_index is not None
         self.models = catalog.GPU_MODELS if self.on_gpu else catalog.CPU_MODELS
-        self.visible = only_visible(str(device.gpu_index) if self.on_gpu else "")
+        self.visible = only_visible(device.gpu_index)
         self.run = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()) + f"-{os.getpid()}"
         self._began = time.monotonic()
 
@@ -94,10 +94,6 @@ class Session:
         remote = Remote("schedd.trials.bench.bare:bare", self.on_gpu, env=self.visible | env)
         remote.tell("load", tables)
         return remote
-
-
-def served() -> Remote:
-    return Remote("schedd.trials.bench.served:served")
 
 
 def transport_url(transport: str, daemon: TrialDaemon, status: Status) -> str:

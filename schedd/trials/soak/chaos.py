@@ -21,6 +21,7 @@ from schedd.trials.soak.workloads import ROLES, TUNED, SoakWorkloads
 
 _RECOVERS_WITHIN_S = 120
 _WATCH_S = 0.5
+_KILLABLE = {name for name, role in ROLES.items() if not role.spared}
 
 
 class Chaos:
@@ -54,7 +55,9 @@ class Chaos:
         verdict = self._await(lambda s: s.reload and s.reload.began_ns >= asked_ns).reload
         if verdict and verdict.problem:
             raise ScheddError(f"a good config was rejected: {verdict.problem}")
-        self._await(lambda s: s.state == "ready" and _pids(s) == set(self._run("schedd.worker")))
+        self._await(
+            lambda s: s.state == "ready" and _pids(s) == set(self._children("schedd.worker"))
+        )
         return self._await(lambda status: status.state == "ready")
 
     def replace_weights(self) -> Status:
@@ -64,7 +67,7 @@ class Chaos:
         self.injected["weights_overwritten"] += 1
         time.sleep(_WATCH_S)
         if pid and len(self.weight_reloads) % 2:
-            self._kill(self._run("schedd.worker").get(pid), "worker_kills")
+            self._kill(self._children("schedd.worker").get(pid), "worker_kills")
             time.sleep(4 * _WATCH_S)
         asked = time.monotonic()
         self.weight_reloads.append(Span(asked, math.inf))
@@ -75,10 +78,12 @@ class Chaos:
 
     def _kill_worker(self) -> None:
         def targets(status: Status) -> list[int]:
-            return [p for n, w in status.workloads.items() if (p := w.worker_pid) and _may_kill(n)]
+            return [
+                p for n, w in status.workloads.items() if (p := w.worker_pid) and n in _KILLABLE
+            ]
 
         pid = self._random.choice(targets(self._await(targets)))
-        self._kill(self._run("schedd.worker").get(pid), "worker_kills")
+        self._kill(self._children("schedd.worker").get(pid), "worker_kills")
 
     def _restart_broker(self) -> None:
         if self._broker.restart:
@@ -86,9 +91,9 @@ class Chaos:
             self._broker.restart()
             self.injected["broker_restarts"] += 1
         else:
-            self._await(lambda _: self._run("schedd.daemon.frontend.broker.amqtt_process"))
+            self._await(lambda _: self._children("schedd.daemon.frontend.broker.amqtt_process"))
             down = time.monotonic()
-            for process in self._run("schedd.daemon.frontend.broker.amqtt_process").values():
+            for process in self._children("schedd.daemon.frontend.broker.amqtt_process").values():
                 self._kill(process, "broker_restarts")
         self.outages.append((down, time.monotonic()))
 
@@ -105,7 +110,7 @@ class Chaos:
                 process.kill()
                 self.injected[counted_as] += 1
 
-    def _run(self, module: str) -> dict[int, psutil.Process]:
+    def _children(self, module: str) -> dict[int, psutil.Process]:
         """The daemon's children that run this module."""
         found = {}
         for child in psutil.Process(self._daemon.process.pid).children():
@@ -123,10 +128,6 @@ class Chaos:
                 raise ScheddError(f"the daemon did not recover in {_RECOVERS_WITHIN_S} s: {status}")
             time.sleep(0.05)
         raise ScheddError("the daemon ended")
-
-
-def _may_kill(workload: str) -> bool:
-    return workload in ROLES and not ROLES[workload].spared
 
 
 def _pids(status: Status) -> set[int | None]:

@@ -1,6 +1,7 @@
 """A soak goes in rounds: jobs under faults, then a pause in which the gauges are read."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -49,17 +50,8 @@ def soak(plan: SoakPlan, broker: TrialBroker, tell: Callable[[str], None]) -> Re
         watcher = stack.enter_context(BlockingClient(first.socket, node=daemon.node))
         chaos = Chaos(daemon, broker, watcher, workloads, Random(plan.seed))
         urls = dict(zip(_TRANSPORTS, (daemon.url, first.socket), strict=True))
-        callers = [
-            stack.enter_context(
-                Remote(
-                    "schedd.trials.soak.caller:connected",
-                    urls,
-                    daemon.node,
-                    f"{plan.seed}/{number}",
-                )
-            )
-            for number in range(plan.clients)
-        ]
+        caller = functools.partial(Remote, "schedd.trials.soak.caller:connected", urls, daemon.node)
+        callers = [stack.enter_context(caller(f"{plan.seed}/{n}")) for n in range(plan.clients)]
         rounds: list[Gauges] = []
         mishaps: list[str] = []
         give_up = time.monotonic() + plan.most_s

@@ -74,7 +74,7 @@ class PinnedSegments:
 
 
 class SideStream:
-    """A `SideCopier`."""
+    """Uploads while the main stream's queued work goes on."""
 
     def __init__(self, context: Context, main: Any) -> None:
         self._main, self._side = main, context.new_stream(urgent=False)
@@ -83,6 +83,7 @@ class SideStream:
         self._copied = call(cu.cuEventCreate, untimed)
 
     def mark(self) -> None:
+        """The main stream's work up to here reads buffers that the next uploads will reuse."""
         call(cu.cuEventRecord, self._marked, self._main)
 
     def begin(self) -> None:
@@ -92,5 +93,6 @@ class SideStream:
         call(cu.cuMemcpyHtoDAsync, to, host, nbytes, self._side)
 
     def end(self) -> None:
+        """The main stream's work from here on waits for the uploads."""
         call(cu.cuEventRecord, self._copied, self._side)
         call(cu.cuStreamWaitEvent, self._main, self._copied, 0)

@@ -7,7 +7,8 @@ import pynvml
 import pytest
 
 from schedd.config import Config
-from schedd.devices.mig import ensure_layout, find_layout, mig_enabled
+from schedd.devices.mig.nvml import Nvml
+from schedd.devices.partitions.acquire import ensure_layout, find_layout
 from schedd.errors import ScheddError
 from tests.devices.mig.rig import LAYOUTS, config, reset
 
@@ -19,10 +20,10 @@ WHOLE = config({"a": "7g.80gb"})
 def test_apply_reapply_change_reboot_and_reset(rig_for, gpu):
     rig = rig_for(gpu)
     first, second = map(config, LAYOUTS[gpu])
-    assert not mig_enabled(0)
+    assert not Nvml(0).mig_enabled()
 
     made = ensure_layout(first)
-    assert mig_enabled(0)
+    assert Nvml(0).mig_enabled()
     assert list(made) == list(first.partitions)
     assert {(i.uuid, i.profile) for i in made.values()} == {
         (i.computes[0].uuid, i.profile.name) for i in rig.card.instances
@@ -193,15 +194,15 @@ def test_only_split_mig_lets_the_daemon_change_mig(h100):
 
 def test_mig_is_not_enabled_where_there_is_none(rig_for, monkeypatch):
     rig_for("orin")
-    assert not mig_enabled(0)
-    assert not mig_enabled(5)
+    assert not Nvml(0).mig_enabled()
+    assert not Nvml(5).mig_enabled()
 
     def no_library():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     with monkeypatch.context() as patch:
         patch.setattr(pynvml, "_LoadNvmlLibrary", no_library)
-        assert not mig_enabled(0)
+        assert not Nvml(0).mig_enabled()
         with pytest.raises(ScheddError, match="no NVIDIA driver"):
             find_layout(HALVES)
 

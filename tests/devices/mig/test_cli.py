@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from schedd.cli import app as cli
 from schedd.cli.partition import app
 from schedd.config import load_config
-from schedd.devices.mig import find_layout
+from schedd.devices.partitions.acquire import find_layout
 from schedd.devices.partitions.lock import gpu_lock
 from schedd.errors import ScheddError
 

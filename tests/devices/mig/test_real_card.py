@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from schedd.cli.partition import app
-from schedd.devices import mig_record_for
-from schedd.devices.mig import mig_enabled
+from schedd.devices.catalog import mig_record_for
+from schedd.devices.mig.nvml import Nvml
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_show(card):
     assert name in partition("show")
     shown = json.loads(partition("show", "--json"))
     assert (shown["gpu"], shown["mig"]) == (name, "on" if current else "off")
-    assert mig_enabled(0) == bool(current)
+    assert Nvml(0).mig_enabled() == bool(current)
 
 
 def test_dry_runs(card, tmp_path):

@@ -12,10 +12,11 @@ from schedd.client import Client
 from schedd.config import Config
 from schedd.daemon import main
 from schedd.daemon.control import discovery
-from schedd.devices import load_record, mig
+from schedd.devices import load_record
 from schedd.devices.mig import remote_apply
 from schedd.devices.mig.gpu import Gpu
 from schedd.devices.partitions import acquire
+from schedd.devices.partitions.acquire import ensure_layout
 from schedd.errors import ScheddError
 from schedd.system import processes
 from schedd.system.notify import Notifier
@@ -105,7 +106,7 @@ async def robot(h100, mosquitto, tmp_path, monkeypatch):
     # Other test runs on this machine must not meet this one's daemon.
     monkeypatch.setattr(remote_apply, "_address", lambda _: f"\0schedd-test/{os.getpid()}/loan")
     robot = Robot(h100, mosquitto, tmp_path)
-    mig.ensure_layout(robot.config)
+    ensure_layout(robot.config)
     supply = discovery.survey(robot.config, acquire.find_partitions(robot.config), measure=True)
     daemon = main.Daemon(robot.config, lambda: robot.config, Notifier(), robot.hang_up)
     running = asyncio.create_task(daemon.run(supply))

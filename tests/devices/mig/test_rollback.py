@@ -6,8 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from schedd.devices import load_record
-from schedd.devices.mig import ensure_layout, planner
+from schedd.devices.mig import planner
 from schedd.devices.mig.state import freshly_booted
+from schedd.devices.partitions.acquire import ensure_layout
 from schedd.errors import ScheddError
 from tests.devices.mig.rig import LAYOUTS, THOR_PAIR, config, reset, rigged
 

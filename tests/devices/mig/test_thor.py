@@ -1,7 +1,8 @@
 import pytest
 
-from schedd.devices.mig import commands, ensure_layout, systemd
+from schedd.devices.mig import commands, systemd
 from schedd.devices.mig.thor import RECOMMENDED
+from schedd.devices.partitions.acquire import ensure_layout
 from schedd.errors import ScheddError
 from tests.devices.mig.rig import THOR_PAIR, config, reset
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import tomli_w
 
 from schedd.trials import catalog
@@ -16,6 +17,7 @@ def bench(tmp_path, words):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.serial
 def test_a_contender_fails_alone_and_the_report_can_be_made_again(tmp_path):
     setups = "socket,mqtt-poisson,processes,streams,green,mps"
     status, found = bench(
@@ -41,6 +43,7 @@ def test_a_contender_fails_alone_and_the_report_can_be_made_again(tmp_path):
     assert "choose another --out" in refused.stderr
 
 
+@pytest.mark.serial
 def test_disb(tmp_path):
     status, found = bench(tmp_path, "disb --workloads A,REAL --seconds 0.5")
     assert status == 0
