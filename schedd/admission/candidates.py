@@ -6,7 +6,10 @@ from schedd.admission.decision import Admission, admit
 from schedd.admission.demand import Demand, declared_profile
 from schedd.admission.profile import Profile, ProfiledOn
 from schedd.admission.supply import Supply
-from schedd.config import Config
+from schedd.config import Config, WorkloadConfig
+from schedd.errors import ScheddError
+from schedd.protocol import image_encoding
+from schedd.tensors import Signature
 
 CPU = "CPU"
 _NO_PROFILE = (
@@ -48,3 +51,11 @@ def _nearest(profiles: Sequence[Profile], ground: ProfiledOn) -> Profile | None:
         if p.ground and (p.ground.device == CPU) == (ground.device == CPU)
     ]
     return profiles[min(distances)[1]].moved_to(ground) if distances else None
+
+
+def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:
+    sent = {key: spec for key, spec in signature.inputs.items() if key not in workload.state}
+    try:
+        image_encoding.check(Signature(sent, signature.sizes), workload.image)
+    except ScheddError as error:
+        raise ScheddError(f"workloads.{name}.{error}") from None

@@ -21,10 +21,8 @@ class Refusal:
     suggestions: Sequence[str] = ()
 
     def __str__(self) -> str:
-        passes = (
-            f". It would pass with {', or '.join(self.suggestions)}" if self.suggestions else ""
-        )
-        return self.reason + passes
+        changes = ", or ".join(self.suggestions)
+        return f"{self.reason}. It would pass with {changes}" if changes else self.reason
 
 
 @dataclass(frozen=True)
@@ -116,9 +114,7 @@ def _suggestions(
 
         lowest = rate_hz / _SEARCH_RANGE
         if rate := _nearest(rate_hz, lowest, lambda hz: fits(demand.with_config(**slower(hz)))):
-            changes.append(
-                " and ".join(f"{key} = {value:g}" for key, value in slower(rate).items())
-            )
+            changes.append(" and ".join(f"{key} = {n:g}" for key, n in slower(rate).items()))
     return changes or ["a smaller model, a shorter kernel or fewer other workloads"]
 
 

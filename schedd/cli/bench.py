@@ -15,6 +15,7 @@ from schedd.errors import ScheddError, suggest
 if TYPE_CHECKING:
     from schedd.trials.bench.session import Session
 
+_DEFAULT_OUT = "bench-%Y%m%d-%H%M%S"
 bench = typer.Typer(rich_markup_mode=None)
 
 Device = Annotated[str, typer.Option(help='"cuda:N", or "cpu" to try it out on small stand-ins.')]
@@ -118,7 +119,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Make the tables, JSON and plot again from raw files, pooling them. Needs no GPU."""
-    _show(files, out or _default_out(), as_json)
+    _show(files, out or Path(time.strftime(_DEFAULT_OUT)), as_json)
 
 
 def _show(files: list[Path], out: Path, as_json: bool) -> bool:
@@ -138,10 +139,6 @@ def _among(words: Iterable[str], known: Iterable[str]) -> list[str]:
     return chosen
 
 
-def _default_out() -> Path:
-    return Path(time.strftime("bench-%Y%m%d-%H%M%S"))
-
-
 @contextlib.contextmanager
 def _reported(
     device: str, broker: str | None, out: Path | None, as_json: bool
@@ -149,7 +146,7 @@ def _reported(
     """Whatever was measured is reported, even after Ctrl-C or SIGTERM. A failure exits 1."""
     from schedd.trials.bench.session import open_session
 
-    out = out or _default_out()
+    out = out or Path(time.strftime(_DEFAULT_OUT))
     raw = Path(f"{out}.jsonl")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with open_session(device, broker, raw) as session:

@@ -12,7 +12,6 @@ from schedd.system.logs import log_to_stderr
 if TYPE_CHECKING:
     from schedd.config import Config
     from schedd.devices.mig.gpu import Gpu
-    from schedd.devices.mig.layout import Partitions
     from schedd.devices.mig.state import GpuState
 
 app = typer.Typer(
@@ -44,10 +43,7 @@ def apply(
     config_file: ConfigPath, dry_run: DryRun = False, record: Record = None, as_json: AsJson = False
 ) -> None:
     """Make the GPU match the config. Instances that match are left alone."""
-    from schedd.devices.mig.layout import wanted_partitions
-
-    config = _config(config_file)
-    _change(config, wanted_partitions(config), dry_run, record, as_json)
+    _change(_config(config_file), dry_run, record, as_json, reset=False)
 
 
 @app.command()
@@ -58,21 +54,18 @@ def reset(
     as_json: AsJson = False,
 ) -> None:
     """Destroy every instance and turn MIG off."""
-    _change(_config(config_file), None, dry_run, record, as_json)
+    _change(_config(config_file), dry_run, record, as_json, reset=True)
 
 
 def _change(
-    config: "Config",
-    partitions: "Partitions | None",
-    dry_run: bool,
-    record: str | None,
-    as_json: bool,
+    config: "Config", dry_run: bool, record: str | None, as_json: bool, *, reset: bool
 ) -> None:
-    from schedd.devices.mig import planner, report
+    from schedd.devices.mig import layout, planner, report
     from schedd.devices.mig.gpu import Gpu
     from schedd.devices.mig.remote_apply import apply_with_daemon
 
     gpu, dry_run = Gpu.of(config), dry_run or record is not None
+    partitions = None if reset else layout.wanted_partitions(config)
     if dry_run:
         state = _read(gpu, record)
         plan = planner.plan(state, partitions)

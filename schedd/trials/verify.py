@@ -35,12 +35,6 @@ class Trial(NamedTuple):
     kept: bool
 
 
-class _Setting(NamedTuple):
-    label: str
-    critical: Sequence[str]
-    background: Sequence[str]
-
-
 def verify(config: Config, seconds: float, broker: str | None, console: Console) -> list[Trial]:
     if not any(workload.critical for workload in config.workloads.values()):
         raise ScheddError("workloads: none is critical, so there is no promise to verify")
@@ -49,21 +43,21 @@ def verify(config: Config, seconds: float, broker: str | None, console: Console)
     with trial_daemon(_with_aggressors(config, broker)) as daemon:
         with console.status("Loading and profiling"):
             status = daemon.wait_ready()
-        for setting in _settings(config, status):
-            console.print(f"{', '.join(setting.critical)}: {setting.label}", highlight=False)
-            streams = [s for n in setting.critical for s in streams_of(n, config, status, seconds)]
+        for label, critical, background in _settings(config, status):
+            console.print(f"{', '.join(critical)}: {label}", highlight=False)
+            streams = [s for n in critical for s in streams_of(n, config, status, seconds)]
             with contextlib.ExitStack() as loads:
-                for name in setting.background:
+                for name in background:
                     loads.enter_context(closed_loop(daemon, name))
                 results = send_streams(daemon, streams)
-            for name in setting.critical:
+            for name in critical:
                 pairs = zip(streams, results, strict=True)
                 answers = [a for stream, part in pairs if stream.workload == name for a in part]
                 runs = [answer.timing.run_ms for answer in answers if answer.timing]
                 run_ms = percentile(runs, 50) if runs else None
                 solo_ms = alone_ms.setdefault(name, run_ms)
                 slowdown = run_ms / solo_ms if run_ms and solo_ms else None
-                trials.append(_trial(name, setting.label, answers, slowdown, status))
+                trials.append(_trial(name, label, answers, slowdown, status))
     return trials
 
 
@@ -112,19 +106,20 @@ def _aggressor(kind: str, partition: str) -> str:
     return f"verify-{kind}-{partition}"[:64]
 
 
-def _settings(config: Config, status: Status) -> Iterator[_Setting]:
+def _settings(config: Config, status: Status) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each trial's label, its critical workloads, and those that run in the background."""
     served = {name: w for name, w in config.workloads.items() if status.workloads[name].ready}
     critical = [name for name, workload in served.items() if workload.critical]
     for name in critical:
-        yield _Setting("alone", [name], [])
+        yield "alone", [name], []
         home = status.workloads[name].partition
         for partition in sorted(status.partitions, key=lambda partition: partition != home):
             where = "here" if partition == home else f"on {partition}"
             for kind in _AGGRESSORS:
-                yield _Setting(f"{kind} {where}", [name], [_aggressor(kind, partition)])
+                yield f"{kind} {where}", [name], [_aggressor(kind, partition)]
     if len(served) > 1:
         models = [name for name, workload in served.items() if workload.model]
-        yield _Setting("all", critical, [name for name in models if name not in critical])
+        yield "all", critical, [name for name in models if name not in critical]
 
 
 def _trial(

@@ -136,10 +136,8 @@ class ModelInstance:
         if long_kernels and (sm_limited := self._runner.sm_limited()):
             del self._service, self._model
             gc.collect()
-            self._runner, self._model = (
-                sm_limited,
-                _load_model(self._load.source, sm_limited.target),
-            )
+            self._runner = sm_limited
+            self._model = _load_model(self._load.source, sm_limited.target)
             ready = self._warm_here()
             note = f"fenced to {ready.execution.sms} SMs, as its kernels ran {blocking_ms:g} ms"
             ready = replace(ready, execution=replace(ready.execution, sms=None, note=note))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -130,14 +131,8 @@ def _why_unreachable(url: str, node: str) -> str | None:
 
 
 def _client(where: Location, url: str, name: str | None) -> Client:
+    client = functools.partial(Client, url, node=where.node, name=name)
     if url.startswith(UNIX):
-        return Client(url, node=where.node, name=name)
+        return client()
     broker = where.broker.connection()
-    return Client(
-        url,
-        node=where.node,
-        name=name,
-        username=broker.username,
-        password=broker.password,
-        tls=broker.tls,
-    )
+    return client(username=broker.username, password=broker.password, tls=broker.tls)

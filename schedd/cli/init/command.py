@@ -77,7 +77,7 @@ def init(
 
     An option that names no workload is for the first one.
     """
-    from schedd.cli.init import generate, machine
+    from schedd.cli.init import generate
     from schedd.cli.init.options import read_options
 
     requested = read_options(
@@ -88,7 +88,7 @@ def init(
         pixels=pixels or (),
         settings=settings or (),
     )
-    endpoints = machine.Endpoints(node, broker, metrics)
+    endpoints = node, broker, metrics
     request = generate.InitRequest(requested, output, force, device, record, mig, endpoints)
     attended = sys.stdin.isatty() and sys.stderr.isatty() and not as_json
     written = generate.write_config(request, progress, _ask_pixels if attended else lambda _: None)

@@ -12,18 +12,19 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from schedd.admission.candidates import check_image
 from schedd.cli.common import files
 from schedd.cli.common.discovery import locate, status_of
 from schedd.cli.doctor.frameworks import check_frameworks
 from schedd.cli.doctor.gpu import check_driver
 from schedd.cli.init.images import PIXELS
-from schedd.cli.init.machine import Endpoints, Note, choose_device, choose_endpoints
+from schedd.cli.init.machine import Note, choose_device, choose_endpoints
 from schedd.cli.init.options import WorkloadOptions
 from schedd.cli.init.toml_writer import Table, as_toml, line
 from schedd.cli.init.workloads import read_model, workload_table
 from schedd.config import Config
 from schedd.config.load import check_document
-from schedd.daemon.control.offline import check_image
+from schedd.devices.partitions.layout import only_visible
 from schedd.errors import ScheddError
 
 
@@ -34,7 +35,7 @@ class InitRequest(NamedTuple):
     device: str | None
     record: str | None
     mig: bool
-    endpoints: Endpoints
+    endpoints: tuple[str | None, str | None, str | None]  # node, broker and metrics, if given
 
 
 class Written(NamedTuple):
@@ -62,8 +63,8 @@ def write_config(
             device = choose_device(request.device, request.record, notes.append, mig=request.mig)
     except ValidationError:
         raise ScheddError(f'{request.device!r} is not a device: write "cuda:0" or "cpu"') from None
-    if not afar:  # an engine is opened on the GPU, by this process
-        os.environ.update(device.environment)
+    if device.gpu and not afar:  # an engine is opened on the GPU, by this process
+        os.environ.update(only_visible(device.gpu_index))
 
     def pixels_of(name: str) -> str | None:
         if not (answer := ask_pixels(name)):
@@ -80,7 +81,7 @@ def write_config(
             draft = read_model(options, device.gpu, afar=afar)
         workloads.append(workload_table(name, options, draft, partial(pixels_of, name), afar=afar))
     node, endpoints = _endpoints_in_use(path, notes.append) or choose_endpoints(
-        request.endpoints, notes.append, afar=afar
+        *request.endpoints, notes.append, afar=afar
     )
     text = as_toml([_top(node, path), *device.tables, *endpoints, *workloads])
     config = check_document(tomllib.loads(text), path, Config)

@@ -35,15 +35,7 @@ _PORTS_TRIED = 100
 class Device(NamedTuple):
     tables: list[Table]
     gpu: DeviceRecord | None
-    environment: dict[str, str] = {}
-
-
-class Endpoints(NamedTuple):
-    """None leaves it to the default."""
-
-    node: str | None
-    broker: str | None
-    metrics: str | None
+    gpu_index: int | None = None
 
 
 def choose_device(wanted: str | None, record: str | None, note: Note, *, mig: bool) -> Device:
@@ -56,19 +48,18 @@ def choose_device(wanted: str | None, record: str | None, note: Note, *, mig: bo
             raise ScheddError("--mig is for a GPU, not the CPU: leave one of the two out")
         return Device([table], None)
     index = config.gpu_index or 0
-    environment = only_visible(index)
     table.comments["id",] = f"{gpu.device_name}, {gpu.sm_count} SMs. Workloads share all of it."
     note(f"{'Writing for' if record else 'Found'} {gpu.device_name}.")
     if mig:
         table.values["split",] = "mig"
         table.comments["id",] = f"{gpu.device_name}, with the MIG instances that it had."
-        return Device([table, *_present_instances(None if record else index)], gpu, environment)
+        return Device([table, *_present_instances(None if record else index)], gpu, index)
     if not record and Nvml(index).mig_enabled():
         note(
             "It is in MIG mode, and this config needs the whole GPU: run this again with --mig to "
             "use its instances, or run `sudo schedd partition reset`."
         )
-    return Device([table], gpu, environment)
+    return Device([table], gpu, index)
 
 
 def _find_gpu(
@@ -109,16 +100,16 @@ def _present_instances(index: int | None) -> list[Table]:
 
 
 def choose_endpoints(
-    wanted: Endpoints, note: Note, *, afar: bool
+    node: str | None, url: str | None, listen: str | None, note: Note, *, afar: bool
 ) -> tuple[str | None, list[Table]]:
     """The node's name, unless the host's will do, and the [broker] and [metrics] tables."""
     try:
-        check_name(wanted.node or default_node())
-        broker = broker_address(wanted.broker or DEFAULT_BROKER)
-        metrics = listen_address(wanted.metrics or MetricsConfig().listen)
+        check_name(node or default_node())
+        broker = broker_address(url or DEFAULT_BROKER)
+        metrics = listen_address(listen or MetricsConfig().listen)
     except ValueError as error:
         raise ScheddError(str(error)) from None
-    node, embedded = wanted.node, broker.is_loopback and not broker.tls
+    embedded = broker.is_loopback and not broker.tls
     if not afar:
         if embedded and why_not_free(broker):
             broker, embedded = _beside_what_listens(broker, note)

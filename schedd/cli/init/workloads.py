@@ -27,13 +27,8 @@ def read_model(options: WorkloadOptions, gpu: DeviceRecord | None, *, afar: bool
     """`afar` is for a device that is not this machine's."""
     try:
         given = _as_tables(options)
-        source = Source(
-            options.model,
-            str(Path.cwd()),
-            options.inputs,
-            given.get("args", {}),
-            given.get("kernel"),
-        )
+        args, kernel = given.get("args", {}), given.get("kernel")
+        source = Source(options.model, str(Path.cwd()), options.inputs, args, kernel)
         return inspect_model(source, gpu, afar=afar)
     except (ScheddError, tomllib.TOMLDecodeError) as error:
         raise ScheddError(f"{options.model}: {error}") from None

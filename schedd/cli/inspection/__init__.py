@@ -1,4 +1,4 @@
-"""What can be told of a model without serving it. There is a module for each kind of model.
+"""What can be told of a model without serving it. Each runtime has a namesake here.
 
 Each has `inspect(source: Source, gpu: DeviceRecord | None) -> Draft`, and is imported only when
 it is needed, as it loads a framework.
@@ -18,13 +18,6 @@ from schedd.system.terminal import stdout_to_stderr
 from schedd.tensors import Specs
 
 STATE_THEIR_INPUTS = (".onnx", ".pt2")
-_BY_EXTRA = {
-    "torch": "pytorch",
-    "hf": "huggingface",
-    "onnx": "onnx",
-    "kernels": "cuda_kernel",
-    "tensorrt": "tensorrt",
-}
 
 
 def inspect_model(source: Source, gpu: DeviceRecord | None, *, afar: bool = False) -> Draft:
@@ -39,7 +32,7 @@ def inspect_model(source: Source, gpu: DeviceRecord | None, *, afar: bool = Fals
     if afar and runtime.extra == "tensorrt":  # it opens only there, where it states its inputs
         return Draft(dict(source.inputs))
     with explained(runtime.extra), stdout_to_stderr():  # a factory may print
-        module = importlib.import_module(f"{__name__}.{_BY_EXTRA[runtime.extra]}")
+        module = importlib.import_module(runtime.module.replace("schedd.runtimes", __name__))
         draft: Draft = module.inspect(source, gpu)
         return draft
 

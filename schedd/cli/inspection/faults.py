@@ -3,10 +3,10 @@
 import importlib.util
 from pathlib import Path
 
+from schedd.admission.candidates import check_image
 from schedd.cli.inspection import STATE_THEIR_INPUTS, explained, is_file, stated_inputs
 from schedd.config import Config, WorkloadConfig
 from schedd.config.models import runtime_for
-from schedd.daemon.control.offline import check_image
 from schedd.daemon.workers.specs import source_of
 from schedd.errors import ScheddError, suggest
 from schedd.runtimes.base import Source

@@ -37,5 +37,4 @@ async def watch(
 
 
 async def _scrape(endpoint: Endpoint) -> Scrape:
-    text = (await endpoint.get("/metrics")).decode()
-    return Scrape(text, time.monotonic())
+    return Scrape((await endpoint.get("/metrics")).decode(), time.monotonic())

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from schedd.cli.top.stats import Budget, Figures, WorkloadFigures
+from schedd.cli.top.stats import Budget, Figures
 from schedd.system.terminal import printable
 
 _BUDGET_SCALES = {
@@ -50,14 +50,10 @@ def _workloads(figures: Figures) -> Table:
             name + ("*" if each.class_ == "critical" else ""),
             *map(_number, (*numbers, each.misses, each.waiting)),
             f"{each.paused_ratio:.0%}",
-            _worker(each),
+            str(each.worker_pid or "-") if each.ready else "down",
             style="red" if each.recent_misses or not each.ready else None,
         )
     return table
-
-
-def _worker(workload: WorkloadFigures) -> str:
-    return str(workload.worker_pid or "-") if workload.ready else "down"
 
 
 def _budgets(figures: Figures) -> Table:

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from schedd.admission.candidates import admit_from
 from schedd.admission.decision import Admission
 from schedd.admission.supply import Supply
-from schedd.config import Config, WorkloadConfig
+from schedd.config import Config
 from schedd.daemon.control.profile_cache import ProfileStore, model_key
 from schedd.daemon.workers.specs import assign, source_of
 from schedd.devices.partitions.layout import place
 from schedd.errors import ScheddError
-from schedd.protocol import image_encoding
 from schedd.runtimes.kernels import check_kernel
-from schedd.tensors import Signature
 
 
 def admit_offline(config: Config, supply: Supply, faults: Mapping[str, str] = {}) -> Admission:
@@ -25,14 +23,6 @@ def admit_offline(config: Config, supply: Supply, faults: Mapping[str, str] = {}
     models = {n: (config.workloads[n], p) for n, p in admission.placement.items() if n in keys}
     assign(config, supply.partitions, models)  # raises if they cannot share their processes
     return admission
-
-
-def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:
-    sent = {key: spec for key, spec in signature.inputs.items() if key not in workload.state}
-    try:
-        image_encoding.check(Signature(sent, signature.sizes), workload.image)
-    except ScheddError as error:
-        raise ScheddError(f"workloads.{name}.{error}") from None
 
 
 def unfit(config: Config, supply: Supply) -> dict[str, str]:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from schedd.admission.candidates import admit_from
+from schedd.admission.candidates import admit_from, check_image
 from schedd.admission.decision import Admission
 from schedd.admission.profile import Profile, Times
 from schedd.admission.supply import Supply
 from schedd.config import Config, WorkloadConfig
 from schedd.daemon.control.calibration import Calibration
 from schedd.daemon.control.discovery import with_sms_seen
-from schedd.daemon.control.offline import check_image, unfit
+from schedd.daemon.control.offline import unfit
 from schedd.daemon.control.profiler import Profiler
 from schedd.daemon.workers.manager import WorkerManager
 from schedd.daemon.workers.specs import assign
@@ -26,6 +26,7 @@ from schedd.scheduler.driver import Driver
 from schedd.scheduler.workload import Workload
 
 _AGGRESSOR = WorkloadConfig(model="aggressor:memory")
+_AGGRESSOR_ON, _TWIN = "(memory traffic on {})", "(a copy of {})"  # no config can have these names
 _ROUNDS = 6
 _NO_TIME = Times(1e-3, 1e-3)
 
@@ -146,8 +147,8 @@ class OnlineAdmission:
         loaded, failures = await self._load(placement, beside, twin=name if as_twin else "")
         if failures:
             raise failures[0]
-        timed = loaded[_twin_of(name) if as_twin else name]
-        return timed, [loaded[_aggressor_on(partition)] for partition in beside]
+        timed = loaded[_TWIN.format(name) if as_twin else name]
+        return timed, [loaded[_AGGRESSOR_ON.format(partition)] for partition in beside]
 
     async def _load(
         self, placement: Mapping[str, str], aggressors: Collection[str] = (), twin: str = ""
@@ -158,10 +159,12 @@ class OnlineAdmission:
         models = {
             n: (config.workloads[n], p) for n, p in placement.items() if config.workloads[n].model
         }
-        models |= {_aggressor_on(partition): (_AGGRESSOR, partition) for partition in aggressors}
+        models |= {
+            _AGGRESSOR_ON.format(partition): (_AGGRESSOR, partition) for partition in aggressors
+        }
         if twin:
             alone = config.workloads[twin].model_copy(update={"group": None})
-            models[_twin_of(twin)] = alone, placement[twin]
+            models[_TWIN.format(twin)] = alone, placement[twin]
         specs = assign(config, partitions, models)
         return await self._workers.ensure(specs, config.supervision, self._serving, self._optional)
 
@@ -177,11 +180,3 @@ def _as_loaded(config: WorkloadConfig, workload: Workload) -> WorkloadConfig:
     except ValueError as error:
         problem = f"workloads.{name}: it keeps a state in {', '.join(inner)}, and {error}"
         raise WorkloadError(name, problem) from None
-
-
-def _twin_of(name: str) -> str:
-    return f"(a copy of {name})"
-
-
-def _aggressor_on(partition: str) -> str:
-    return f"(memory traffic on {partition})"

@@ -14,18 +14,7 @@ from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
 from schedd.worker import messages
-from schedd.worker.messages import (
-    Answer,
-    Done,
-    Failed,
-    Load,
-    Part,
-    Prewake,
-    Ready,
-    Run,
-    Stage,
-    Warm,
-)
+from schedd.worker.messages import Answer, Done, Failed, Part, Prewake, Ready, Run, Stage
 from schedd.worker.slot import ControlWords, Slot, new_slot_file
 
 _MOST_HINTS = 16
@@ -59,7 +48,7 @@ class WorkerExecutor(Executor):
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._receive)
 
-    async def ask(self, command: Load | Warm) -> Answer:
+    async def ask(self, command: messages.Load | messages.Warm) -> Answer:
         self._awaited = self._loop.create_future()
         self._send(command)
         return await self._awaited

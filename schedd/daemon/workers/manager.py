@@ -21,9 +21,7 @@ class WorkerManager:
         return any(each.is_quarantined(workload) for each in self._supervisors)
 
     def restarts(self, workload: Workload) -> int:
-        return sum(
-            s.restarts[workload.name] for s in self._supervisors if workload in s.workloads.values()
-        )
+        return sum(s.restarts[workload] for s in self._supervisors)
 
     async def ensure(
         self,
@@ -39,18 +37,12 @@ class WorkerManager:
         Models load side by side, but warm one at a time, since that times their kernels.
         An `optional` model's failure is returned, and costs only its worker. Others are raised.
         """
-        healthy = [
-            each for each in self._supervisors if all(w.executor for w in each.workloads.values())
-        ]
-        wanted = [each for each in healthy if any(map(each.spec.is_like, specs))]
+        healthy = [s for s in self._supervisors if all(w.executor for w in s.workloads.values())]
+        wanted = [s for s in healthy if any(map(s.spec.is_like, specs))]
         kept = [each for each in wanted if not await each.changed_files(each.workloads)]
         await self.keep_only([*serving, *_workloads_of(kept).values()])
-        known = [each.spec for each in kept]
-        new = [
-            WorkerSupervisor(self._driver, self._on_change, a, rules)
-            for a in specs
-            if a not in known
-        ]
+        missing = [spec for spec in specs if all(spec != each.spec for each in kept)]
+        new = [WorkerSupervisor(self._driver, self._on_change, spec, rules) for spec in missing]
         self._supervisors += new
         failures = []
 
@@ -83,9 +75,7 @@ class WorkerManager:
 
     async def keep_only(self, workloads: Collection[Workload], drain_s: float = DRAIN_S) -> None:
         """Stops every other worker, once it has answered the jobs that it holds."""
-        unwanted = [
-            each for each in self._supervisors if set(workloads).isdisjoint(each.workloads.values())
-        ]
+        unwanted = [s for s in self._supervisors if set(workloads).isdisjoint(s.workloads.values())]
 
         async def retire(each: WorkerSupervisor) -> None:
             await drain_jobs(each.workloads.values(), drain_s)
@@ -97,18 +87,14 @@ class WorkerManager:
     async def drain(self, partitions: Collection[str], why: str) -> None:
         """Takes the workers off these partitions, once they have answered their jobs."""
         await asyncio.gather(
-            *(s.suspend(why) for s in self._supervisors if _partition_of(s) in partitions)
+            *(s.suspend(why) for s in self._supervisors if s.partition in partitions)
         )
 
     def uncordon(self, environments: Mapping[str, Mapping[str, str]]) -> None:
         """Starts the workers again that `drain` stopped, each with its partition's environment."""
         for each in self._supervisors:
             if each.suspended:
-                each.resume(environments[_partition_of(each)])
-
-
-def _partition_of(each: WorkerSupervisor) -> str:
-    return next(iter(each.spec.loads.values())).partition
+                each.resume(environments[each.partition])
 
 
 def _workloads_of(supervisors: Sequence[WorkerSupervisor]) -> dict[str, Workload]:

@@ -48,10 +48,7 @@ class RestartPolicy:
         enough_s = _LONE_CRITICAL_HEALTHY_AFTER_S if self._lone_critical else _HEALTHY_AFTER_S
         if seconds >= enough_s:
             self._losses = 0
-            quarantined = self.quarantined
-            self._records = {
-                n: r if n in quarantined else _Record() for n, r in self._records.items()
-            }
+            self._records |= {name: _Record() for name in self._records.keys() - self.quarantined}
             for record in self._records.values():
                 record.co_suspects = set()
 

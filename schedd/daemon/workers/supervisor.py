@@ -48,8 +48,9 @@ class WorkerSupervisor:
     ) -> None:
         self.spec = spec
         self.workloads = {name: Workload(name, load.partition) for name, load in spec.loads.items()}
+        self.partition = next(iter(spec.loads.values())).partition
         self.suspended = False
-        self.restarts = Counter[str]()
+        self.restarts = Counter[Workload]()
         self._driver, self._on_change = driver, on_change
         self._manifests = {name: Spool() for name in self.workloads}
         self._policy = RestartPolicy(self.workloads, rules)
@@ -204,7 +205,7 @@ class WorkerSupervisor:
         problem = problem or ending
         suspects = {workload.name for workload in worker.suspects} if worker else set()
         culprit = self._policy.fail(suspects, time.monotonic())
-        self.restarts.update(active.keys())
+        self.restarts.update(active.values())
         if culprit:
             self._report_quarantine(culprit, f"it keeps failing, last because {problem}")
         if others := ", ".join(self._active):

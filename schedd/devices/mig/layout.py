@@ -148,7 +148,9 @@ def _named(state: GpuState, key: str, name: str, graphics: bool) -> MigProfile:
             f"{key}.profile: {state.name} has no profile {name!r}: choose from {_choices(state)}"
         )
     if hangs(profile, state):
-        raise ScheddError(f"{key}.profile: {thor.hang_reason(profile)}")
+        raise ScheddError(
+            f"{key}.profile: {name} is reported to hang at its first kernel on Thor: {thor.ADVICE}"
+        )
     if graphics and not profile.graphics:
         raise ScheddError(
             f"{key}.graphics: {name} cannot draw: choose from {_choices(state, graphics=True)}"

@@ -16,7 +16,7 @@ CUDA_SMS = {78: 8}
 
 STALE_DISPLAY_CONF = Path("/etc/modprobe.d/nvidia-unifiedgpudisp.conf")
 _FIRST_DRIVER = 595
-_ADVICE = "NVIDIA recommends 2g.0gb+gfx with 1g.0gb+me"
+ADVICE = "NVIDIA recommends 2g.0gb+gfx with 1g.0gb+me"
 
 
 def is_thor(device_name: str) -> bool:
@@ -39,13 +39,7 @@ def check_release(state: GpuState) -> None:
 
 def check_together(profiles: Collection[MigProfile]) -> None:
     if sum(not profile.graphics for profile in profiles) > 1:
-        raise ScheddError(
-            f"Thor runs at most two instances, and one of two must be +gfx: {_ADVICE}"
-        )
-
-
-def hang_reason(profile: MigProfile) -> str:
-    return f"{profile.name} is reported to hang at its first kernel on Thor: {_ADVICE}"
+        raise ScheddError(f"Thor runs at most two instances, and one of two must be +gfx: {ADVICE}")
 
 
 def warnings(profiles: Collection[MigProfile]) -> list[str]:
@@ -54,7 +48,7 @@ def warnings(profiles: Collection[MigProfile]) -> list[str]:
         "is on: check your camera and vision pipelines",
         "Thor's instances share memory and its bandwidth",
         *(
-            f"{profile.name} is little tried on Thor: {_ADVICE}"
+            f"{profile.name} is little tried on Thor: {ADVICE}"
             for profile in profiles
             if profile.id not in RECOMMENDED
         ),

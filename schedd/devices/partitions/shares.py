@@ -40,12 +40,8 @@ def share_sms(
 ) -> dict[str, Share]:
     """CUDA splits a device into equal groups and a remainder, which one partition may have too."""
     weights = {name: request.weight for name, request in requests.items() if request.sms is None}
-    takers: Sequence[str | None] = [
-        *sorted(weights, key=lambda n: -weights[n])[:1],
-        None,
-        *requests,
-    ]
-    for taker in takers:
+    heaviest = sorted(weights, key=lambda name: -weights[name])[:1]
+    for taker in (*heaviest, None, *requests):
         counts = {
             name: max(1, math.ceil((request.sms - remainder_sms * (name == taker)) / group_sms))
             for name, request in requests.items()

@@ -28,15 +28,7 @@ from schedd.trials.daemon import TrialDaemon, trial_daemon
 from schedd.trials.remote import Remote
 
 LOAD_S = 180
-_PACKAGES = (
-    "schedd",
-    "torch",
-    "torchvision",
-    "transformers",
-    "cuda-bindings",
-    "paho-mqtt",
-    "uvloop",
-)
+_PACKAGES = "schedd", "torch", "torchvision", "transformers", "cuda-bindings", "paho-mqtt", "uvloop"
 
 
 class Session:

@@ -78,17 +78,12 @@ def call_targets(calls: Iterable[Call]) -> Iterator[Target]:
             own = difference(p50[name], sum(p50[each] for each in floor))
             yield Target(f"{name}: schedd's own time, p50", own, "<=", 0.30, "ms")
     for transport in TRANSPORTS:
-        names = [
-            f"{size}, {baseline}"
-            for baseline in (f"{transport}, shm", "bare replay")
-            for size in _FRAMES
-        ]
+        paths = f"{transport}, shm", "bare replay"
+        names = [f"{size}, {path}" for path in paths for size in _FRAMES]
         if p50.keys() >= set(names):
             large, small, large_copy, small_copy = (p50[name] for name in names)
             more = difference(large, small) - (large_copy - small_copy)
-            yield Target(
-                f"1080p, {transport}, shm: over 224x224 and the copy", more, "<=", 0.5, "ms"
-            )
+            yield Target(f"1080p, {paths[0]}: over 224x224 and the copy", more, "<=", 0.5, "ms")
 
 
 def figure_targets(figures: Iterable[Figure]) -> Iterator[Target]:

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping
 from random import Random
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -48,9 +48,7 @@ class SoakClient:
         self._replies: Counter[JobId] = Counter()
         self._loops: list[asyncio.Task[None]] = []
         self._calling = False
-        self._sums: dict[tuple[str, str], RunningSum] = defaultdict(
-            RunningSum
-        )  # by transport, workload
+        self._sums = defaultdict[tuple[str, str], RunningSum](RunningSum)  # by transport, workload
         self._frames: dict[tuple[str, str], Array] = {}
 
     async def begin(self) -> None:
@@ -97,8 +95,8 @@ class SoakClient:
         tally.sent += 1
         try:
             async with asyncio.timeout(self.hanging_after_s):
-                timeout_s = hasty_s or self.timeout_s
-                result = await self._infer(transport, workload, encoding, x, reset, timeout_s)
+                options = {"reset": reset, "timeout_s": hasty_s or self.timeout_s}
+                result = await self._infer(transport, workload, encoding, x, **options)
             if state:
                 right = state.stepped(x, result.timing.step, result["y"], reset=reset)
                 tally.steps += right
@@ -135,31 +133,22 @@ class SoakClient:
         return False
 
     async def _infer(
-        self,
-        transport: str,
-        workload: str,
-        encoding: Encoding,
-        x: Array,
-        reset: bool,
-        timeout_s: float,
+        self, transport: str, workload: str, encoding: Encoding, x: Array, **options: Any
     ) -> Result:
         client = self.clients[transport]
         if encoding == "image":
             Image.fromarray(x[0]).save(png := io.BytesIO(), "PNG")
-            file = png.getvalue()
-            return await client.infer_image(workload, file, reset=reset, timeout_s=timeout_s)
+            return await client.infer_image(workload, png.getvalue(), **options)
         if encoding == "shm" and self.roles[workload].kind == "sum":  # it has one call at a time
             if (transport, workload) not in self._frames:
                 self._frames[transport, workload] = client.shared_array(SHAPE, np.uint8)
             frame = self._frames[transport, workload]
             frame[:] = x
             try:
-                return await client.infer(workload, x=frame, reset=reset, timeout_s=timeout_s)
+                return await client.infer(workload, x=frame, **options)
             finally:
                 frame[:] = ~x  # as the next capture would
-        return await client.infer(
-            workload, x=x, encoding=encoding, reset=reset, timeout_s=timeout_s
-        )
+        return await client.infer(workload, x=x, encoding=encoding, **options)
 
     async def _keep_calling(self, transport: str, workloads: list[str], gap_s: float) -> None:
         random = self._random
