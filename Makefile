@@ -14,7 +14,9 @@ missing = $(shell for package in $(1); do \
 demo: .venv/installed
 	$(BIN)/schedd demo
 
+# The tests start many processes, and with PYTHONDONTWRITEBYTECODE each would compile schedd again.
 test: .venv/installed packages
+	$(BIN)/python -m compileall -q schedd
 	$(BIN)/pytest -m 'not (serial or gpu)' -n $(JOBS) --dist loadgroup --no-loadscope-reorder
 	$(BIN)/pytest -m 'serial or gpu'
 

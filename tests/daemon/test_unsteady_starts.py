@@ -65,7 +65,7 @@ async def test_broken_optional_models_are_left_out_with_their_reasons(mosquitto,
 
             before, stuck = pids(client.status), {"stuck": breaking("hang", "load", group="g")}
             status = await asyncio.to_thread(
-                daemon.reload, workloads=fine | stuck, supervision={"load_s": 1}
+                daemon.reload, workloads=fine | stuck, supervision={"load_s": 10}
             )
             assert (status.reload.problem, pids(status)) == (None, before)
             assert "within supervision.load_s" in status.workloads["stuck"].problem

@@ -125,13 +125,13 @@ async def test_a_crasher_is_taken_out_of_its_group_until_a_reload(mosquitto, tmp
 
 @pytest.mark.parametrize(
     ("fault", "told"),
-    [("raise", "told not to load"), ("hang", "load_s = 5"), ("other outputs", "has changed")],
+    [("raise", "told not to load"), ("hang", "load_s = 10"), ("other outputs", "has changed")],
 )
 async def test_a_model_that_no_longer_loads_rests_and_returns(mosquitto, tmp_path, fault, told):
     orders = tmp_path / "orders"
     workloads = {"fine": scaling(tmp_path, "fine", group="g"), "moody": obedient(orders, group="g")}
     with serving(mosquitto, workloads) as daemon:
-        rules = {"max_failures": 1, "retry_s": 2, "load_s": 5 if fault == "hang" else 600}
+        rules = {"max_failures": 1, "retry_s": 2, "load_s": 10 if fault == "hang" else 600}
         await asyncio.to_thread(daemon.reload, supervision=rules)
         async with connect(daemon) as client:
             orders.write_text(fault)
