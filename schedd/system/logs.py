@@ -33,9 +33,9 @@ def goes_to_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
-def log_to_stderr(speaker: str | None = None) -> None:
+def log_to_stderr(process: str | None = None) -> None:
     """A child of the daemon gives its name, such as "worker 123"."""
-    text = f"{speaker}: %(message)s" if speaker else "%(message)s"
+    text = f"{process}: %(message)s" if process else "%(message)s"
     handler = logging.StreamHandler()
     if goes_to_journal():
         handler.setFormatter(_JournalFormatter(text))

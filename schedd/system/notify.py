@@ -6,7 +6,7 @@ import os
 import socket
 import time
 
-_BEAT_S = 1.0
+_HEARTBEAT_S = 1.0
 _EXTENSION_S = 10
 
 
@@ -44,17 +44,17 @@ class Notifier:
         self._send(f"EXTEND_TIMEOUT_USEC={seconds * 10**6}")
 
     async def keep_beating(self) -> None:
-        """On the event loop, so that the watchdog bites when the loop is stuck."""
+        """On the event loop, so that the watchdog fires when the loop is stuck."""
         while True:
             self._flush()
             if self._watchdog_s:
                 self._send("WATCHDOG=1")
             if self._loading:
                 self.extend_timeout(_EXTENSION_S)
-            await asyncio.sleep(min(_BEAT_S, self._watchdog_s / 4 or _BEAT_S))
+            await asyncio.sleep(min(_HEARTBEAT_S, self._watchdog_s / 4 or _HEARTBEAT_S))
 
     def _tell(self, message: str) -> None:
-        """What finds systemd's queue full, as it may be at boot, goes with the next beat."""
+        """What finds systemd's queue full, as it may be at boot, goes with the next heartbeat."""
         if message.startswith("STATUS="):
             self._unsent = [older for older in self._unsent if not older.startswith("STATUS=")]
         self._unsent.append(message)

@@ -1,19 +1,9 @@
-"""Turns a payload into a request: at once if that is quick, and else through the helper."""
+"""Turns a payload into a request: at once if that is quick, and else by the codec process."""
 
-from urllib.parse import parse_qsl
-
-from schedd.daemon.frontend.codec.messages import (
-    Answer,
-    Decoded,
-    DecodeImage,
-    DecodeJson,
-    Done,
-    Task,
-)
+from schedd.daemon.frontend.codec.messages import Decoded, DecodeImage, DecodeJson, Task
 from schedd.daemon.frontend.context import RequestContext
-from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding, topics
-from schedd.protocol.messages import BadInput, BufferRef, Options, Request, options_from_text
-from schedd.scheduler.workload import Workload
+from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding
+from schedd.protocol.messages import BufferRef, Request
 from schedd.transport.frames import Payload
 from schedd.transport.spool import Spool
 
@@ -26,48 +16,38 @@ def needs_spool(encoding: str, size: int, *, critical: bool) -> bool:
     return size > inline[critical] if inline else encoding == "image"
 
 
-def decode(exchange: RequestContext, workload: Workload, payload: Payload) -> Request:
-    signature, streams = workload.model.signature, workload.model.streams
-    if exchange.encoding == "tensors":
-        return tensors_encoding.decode_request(payload, signature, streams=streams)
+def decode(context: RequestContext, payload: Payload) -> Request:
+    assert context.workload is not None
+    header, origin, model = context.header, context.origin, context.workload.model
+    if header.encoding == "tensors":
+        return tensors_encoding.decode_request(payload, model.signature, streams=model.streams)
     assert not isinstance(payload, Spool)
-    if exchange.encoding == "shm":
-        node, job, caller = exchange.node, exchange.id, exchange.caller
-        topic = topics.job_topic(node, job, "shm") if caller.anonymous else None
+    if header.encoding == "shm":
         return shm_encoding.decode_request(
             payload,
-            signature,
-            node,
-            job.client,
-            streams=streams,
-            owner=caller.uid,
-            unproven_topic=topic,
+            model.signature,
+            header.node,
+            header.id.client,
+            streams=model.streams,
+            owner=origin.uid,
+            unproven_topic=header.address if origin.anonymous else None,
         )
-    if exchange.encoding == "json":
-        return json_encoding.decode_request(payload, signature, streams=streams)
+    if header.encoding == "json":
+        return json_encoding.decode_request(payload, model.signature, streams=model.streams)
     return hold_encoding.decode_request(payload)
 
 
-def task_for(exchange: RequestContext, workload: Workload) -> Task:
-    assert exchange.spool is not None
-    if exchange.encoding == "json":
-        return DecodeJson(exchange.spool.path, workload.model.signature, workload.model.streams)
-    image = workload.reservation.config.image
+def task_for(context: RequestContext) -> Task:
+    assert context.spool is not None and context.workload is not None
+    model, image = context.workload.model, context.workload.reservation.config.image
+    if context.header.encoding == "json":
+        return DecodeJson(context.spool.path, model.signature, model.streams)
     table = image.model_dump_json(exclude_unset=True, by_alias=True) if image else None
-    return DecodeImage(exchange.spool.path, workload.model.signature, table)
+    return DecodeImage(context.spool.path, model.signature, table)
 
 
-def request_from(exchange: RequestContext, answer: Answer) -> Request:
-    assert exchange.spool is not None and not isinstance(answer, Done)
-    if not isinstance(answer, Decoded):
-        raise BadInput(answer.detail)
-    options = exchange.options or answer.options
-    places = {name: BufferRef(exchange.spool.path, at) for name, at in answer.offsets.items()}
-    return Request(options, {}, places, None, answer.variant, answer.params, exchange.spool)
-
-
-def image_options(query: str) -> Options:
-    pairs = dict(parse_qsl(query, keep_blank_values=True))
-    if unknown := pairs.keys() - set(Options.__struct_fields__):
-        raise BadInput(f"expected options such as deadline_ms after 'image?'; got {min(unknown)!r}")
-    return options_from_text(pairs)
+def request_from(context: RequestContext, decoded: Decoded) -> Request:
+    assert context.spool is not None
+    options = context.header.options or decoded.options
+    places = {name: BufferRef(context.spool.path, at) for name, at in decoded.offsets.items()}
+    return Request(options, {}, places, None, decoded.variant, decoded.params, context.spool)

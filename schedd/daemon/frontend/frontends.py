@@ -1,4 +1,4 @@
-"""All the ways in and out, as the rest of the daemon sees them."""
+"""All the front ends, as the rest of the daemon sees them."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import msgspec
 
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.frontend.broker.embedded import embedded_broker
+from schedd.daemon.frontend.broker.embedded import EmbeddedBroker
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.mqtt.frontend import MqttFrontend
 from schedd.daemon.frontend.unix import UnixFrontend
@@ -26,51 +26,47 @@ _SWEEP_S = 5
 
 class Frontends:
     def __init__(
-        self,
-        config: Config,
-        driver: Driver,
-        metrics: Metrics,
-        on_change: Callable[[], None],
+        self, config: Config, driver: Driver, metrics: Metrics, on_change: Callable[[], None]
     ) -> None:
         self._config = config
-        self._intake = RequestHandler(driver, metrics)
-        self._socket = UnixFrontend(config, self._intake)
-        self._mqtt = MqttFrontend(config, self._intake, metrics, on_change)
+        self._handler = RequestHandler(driver, metrics)
+        self._socket = UnixFrontend(config, self._handler)
+        self._mqtt = MqttFrontend(config, self._handler, on_change)
 
     @property
     def problem(self) -> str | None:
-        return self._socket.problem or self._mqtt.problem
+        return self._socket.listener.problem or self._mqtt.problem
 
     @property
     def open_jobs(self) -> int:
-        return self._intake.open_jobs
+        return self._handler.open_jobs
 
     async def open(self, stack: contextlib.AsyncExitStack) -> None:
-        stack.push_async_callback(self._intake.close)
-        self._socket.start()  # first, as it tells whether this node is being served already
+        stack.push_async_callback(self._handler.close)
+        self._socket.listener.start()  # first, as it tells whether this node is served already
         stack.push_async_callback(self._socket.close)
         stack.callback(asyncio.create_task(_keep_sweeping()).cancel)
         if self._config.broker.embedded:
-            address, node = self._config.broker.address, self._config.node
-            await stack.enter_async_context(embedded_broker(address, node, self._socket.group_id))
+            broker, group_id = EmbeddedBroker(), self._socket.listener.group_id
+            stack.push_async_callback(broker.close)
+            await broker.open(self._config.broker.address, self._config.node, group_id)
         stack.push_async_callback(self._mqtt.close)
         self._mqtt.start()
 
-    async def prepare_for(self, config: Config, models: Mapping[str, Workload]) -> None:
+    async def prepare_for(self, config: Config, workloads: Mapping[str, Workload]) -> None:
         """May raise ScheddError, and changes nothing that serves."""
-        await self._intake.prepare_for(config, models)
+        await self._handler.prepare_for(config, workloads)
 
     def apply_deployment(self, deployment: Deployment) -> None:
         self._mqtt.apply_deployment(deployment)
-        self._intake.apply_deployment(deployment.workloads, deployment.admission.refused)
+        self._handler.apply_deployment(deployment.workloads, deployment.admission.refused)
 
     def refuse_all(self, failure: Failure) -> None:
-        self._intake.closed = failure
+        self._handler.closed = failure
 
     def publish_status(self, status: Status) -> None:
-        status = msgspec.structs.replace(
-            status, socket=f"{UNIX}{self._socket.path}", pid=os.getpid()
-        )
+        url = f"{UNIX}{self._socket.listener.path}"
+        status = msgspec.structs.replace(status, socket=url, pid=os.getpid())
         self._mqtt.publish_status(status)
         if status.state == "starting" and status.workloads:  # it waits only for the broker
             status.state = "degraded"

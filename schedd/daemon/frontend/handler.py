@@ -1,6 +1,6 @@
-"""Turns a message into a job, or into a refusal that says what was wrong.
+"""Takes each request through its states: from a front end, to the scheduler, to its reply.
 
-A door calls `begin` when it knows a message's topic and size, and `arrive` with its payload.
+A front end calls `begin` with a request's header, and `arrive` with its payload.
 """
 
 import asyncio
@@ -10,27 +10,32 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from schedd.admission.decision import Refusal
 from schedd.config import Config
-from schedd.daemon.frontend import decoding, limits
-from schedd.daemon.frontend.codec.messages import Answer, Broken, Wake
-from schedd.daemon.frontend.codec.offloader import CodecProcess
+from schedd.daemon.frontend import decoding, limits, replies
+from schedd.daemon.frontend.codec.messages import Answer, Wake
+from schedd.daemon.frontend.codec.supervisor import CodecProcess
 from schedd.daemon.frontend.context import (
-    INLINE_JSON_VALUES,
+    MOVES,
+    UNANSWERED,
+    Header,
     InflightQuota,
-    ReplyChannel,
+    Origin,
     RequestContext,
+    State,
 )
 from schedd.daemon.telemetry.metrics import Metrics
+from schedd.errors import Undeliverable
 from schedd.policies.base import Ticket
-from schedd.protocol import topics
-from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, boot_id
-from schedd.protocol.pools import why_not_pooled
+from schedd.protocol import json_encoding
+from schedd.protocol.hold_encoding import Grant
+from schedd.protocol.messages import BadInput, Failure, Options, Reason, Request, Success, boot_id
 from schedd.protocol.topics import JobId
 from schedd.scheduler import events
 from schedd.scheduler.driver import Driver
-from schedd.scheduler.job import Job
+from schedd.scheduler.job import IllegalMove, Job, Outcome
 from schedd.scheduler.workload import Workload
 from schedd.system.watchdog import Watchdog
 from schedd.tensors import total_bytes, total_values
@@ -38,198 +43,157 @@ from schedd.transport.frames import Payload
 from schedd.transport.spool import Spool
 
 log = logging.getLogger(__name__)
-_ENCODINGS = {"model": ("json", "tensors", "shm", "image"), "external": ("hold",)}
 _EXPIRED = Failure("expired", Reason.DEADLINE, "its deadline passed before it was decoded")
 _CANCELLED = Failure("refused", Reason.CANCELLED, "it was cancelled")
 _SPENT = Failure("refused", Reason.TOO_LATE, "its deadline_ms is zero or less")
+# Such a request never became a job, so its id may be used again once it is fixed.
+_NOT_A_JOB = (Reason.BAD_INPUT, Reason.UNKNOWN_WORKLOAD)
 
 
 class RequestHandler:
     def __init__(self, driver: Driver, metrics: Metrics) -> None:
-        self._driver = driver
-        self.is_quiet = driver.is_quiet
-        self._metrics = metrics
-        self._tallies: dict[str | None, InflightQuota] = defaultdict(InflightQuota)
-        self._offloads = {
-            True: CodecProcess(niceness=0),
-            False: CodecProcess(niceness=10),
-        }  # if critical
+        self._driver, self._metrics = driver, metrics
+        self.is_quiet, self.ignore = driver.is_quiet, metrics.ignored
+        self._quotas: dict[str | None, InflightQuota] = defaultdict(InflightQuota)
+        # Critical jobs have one to themselves.
+        self._codecs = {True: CodecProcess(niceness=0), False: CodecProcess(niceness=10)}
         self._workloads: Mapping[str, Workload] = {}
         self._left_out: Mapping[str, Refusal] = {}
         self.closed: Failure | None = Failure("refused", Reason.NOT_READY, "schedd is starting")
 
     @property
     def open_jobs(self) -> int:
-        return sum(tally.recent.open_jobs for tally in self._tallies.values())
+        return sum(quota.recent.open_jobs for quota in self._quotas.values())
 
-    async def prepare_for(self, config: Config, models: Mapping[str, Workload]) -> None:
-        """Starts the helpers that a job with a deadline might wait for."""
-        for name, model in models.items():
-            declared = config.workloads[name]
-            large = (
-                total_values(model.model.signature.inputs) + total_values(model.model.outputs)
-                > INLINE_JSON_VALUES / 8
-            )
-            if declared.image or (large and declared.deadline_ms):
+    async def prepare_for(self, config: Config, workloads: Mapping[str, Workload]) -> None:
+        """Starts the codec processes that a job with a deadline might wait for."""
+        for name, workload in workloads.items():
+            declared, model = config.workloads[name], workload.model
+            values = total_values(model.signature.inputs) + total_values(model.outputs)
+            if declared.image or (values > replies.INLINE_JSON_VALUES / 8 and declared.deadline_ms):
                 awake: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-                self._offloads[declared.critical].run(awake, Wake(), None, awake.set_result)
+                self._codecs[declared.critical].run(awake, Wake(), None, awake.set_result)
                 await asyncio.shield(awake)
 
     def apply_deployment(
         self, workloads: Mapping[str, Workload], left_out: Mapping[str, Refusal]
     ) -> None:
-        self._workloads, self._left_out = workloads, left_out
-        self.closed = None
+        self._workloads, self._left_out, self.closed = workloads, left_out, None
 
     async def close(self) -> None:
-        for offload in self._offloads.values():
-            await offload.close()
+        for codec in self._codecs.values():
+            await codec.close()
 
-    def receive(self, topic: str, payload: bytes | bytearray, caller: ReplyChannel) -> None:
-        """For a door that has the whole message."""
-        if exchange := self.begin(topic, len(payload), caller):
-            if exchange.spool is not None:
-                exchange.spool.append(payload)
-            self.arrive(exchange, payload if exchange.spool is None else exchange.spool)
+    # What a front end calls.
 
     def begin(
-        self, topic: str, size: int, caller: ReplyChannel, refusal: Failure | None = None
+        self, header: Header, origin: Origin, refusal: Failure | None = None
     ) -> RequestContext | None:
-        """None if the payload is not wanted. It goes in the exchange's spool, if it has one."""
-        now = time.monotonic_ns()
-        parsed = topics.parse(topic)
-        if parsed is None:
-            self._metrics.ignored("bad_topic")
-            return None
-        job_id, encoding = parsed
-        if encoding in ("cancel", "release"):
-            self._call_off(job_id, caller, release=encoding == "release")
-            return None
-        workload = self._workloads.get(job_id.workload)
+        """None if the payload is not wanted. It goes in the context's spool, if that has one."""
+        now, workload = time.monotonic_ns(), self._workloads.get(header.id.workload)
         critical = workload is not None and workload.critical
         if workload and critical:
             self._driver.post(events.HeaderSeen(workload))
-        tally = self._tallies[workload.name if workload else None]
-        if job_id in caller.jobs or not tally.recent.open(job_id, now):
+        quota = self._quotas[workload.name if workload else None]
+        if header.id in origin.jobs or not quota.recent.open(header.id, now):
             if workload and critical:
                 self._driver.post(events.HeaderDropped(workload))
-            self._metrics.ignored("duplicate")
+            self.ignore("duplicate")
             return None
-        exchange = caller.jobs[job_id] = RequestContext(
-            topics.node_of(topic),
-            job_id,
-            encoding,
-            now,
-            caller,
-            workload,
-            tally,
-            self._metrics,
-            self._offloads[critical],
-            has_deadline=bool(workload and workload.reservation.traits.deadline_ns),
-            sighted=critical,
+        has_deadline = bool(workload and workload.reservation.traits.deadline_ns)
+        context = origin.jobs[header.id] = RequestContext(
+            header, origin, now, workload, critical, quota, self._codecs[critical], has_deadline
         )
-        if encoding.startswith("image?"):
-            exchange.encoding = "image"
-            try:
-                exchange.options = decoding.image_options(encoding.removeprefix("image?"))
-                refusal = refusal or _if_spent(exchange, exchange.options)
-            except BadInput as error:
-                refusal = Failure("refused", Reason.BAD_INPUT, str(error))
-        if refusal := self.closed or refusal or self._make_room(exchange, size, critical):
-            self._refuse(exchange, refusal)
+        if not refusal and header.options and header.options.deadline_ms is not None:
+            refusal = _if_spent(context, header.options.deadline_ms)
+        if refusal := self.closed or refusal or self._reserve(context):
+            self.refuse(context, refusal)
             return None
-        return exchange
+        return context
 
-    def arrive(self, exchange: RequestContext, payload: Payload) -> None:
-        workload = exchange.workload
-        assert workload is not None
-        if exchange.answered:  # it was cancelled as it came
-            return
-        if exchange.alarm:
-            exchange.set_alarm(None)
-        if exchange.spool is not None and exchange.encoding != "tensors":
-            self._join_line(exchange)
-            task = decoding.task_for(exchange, workload)
-            then = functools.partial(self._converted, exchange)
-            exchange.offload.run(exchange, task, exchange.spool, then)
-        elif request := self._decode(exchange, decoding.decode, workload, payload):
-            if exchange.id.client in exchange.tally.lines:
-                exchange.decoded, exchange.options = request, request.options
-                self._join_line(exchange)
-            else:
-                self._submit(exchange, request)
-
-    def cancel(self, exchange: RequestContext) -> None:
-        workload = exchange.workload
-        assert workload is not None
-        if not exchange.submitted:
-            self._give_up(exchange, _CANCELLED)
-        elif not exchange.answered:
-            self._driver.post(events.Cancelled(workload, exchange.id))
-
-    def await_payload(self, exchange: RequestContext) -> None:
-        """A sender that stops half-way must not keep the room that it was given."""
-        within_s = limits.arrival_s(exchange.nbytes)
+    def await_payload(self, context: RequestContext) -> None:
+        """A sender that stops half-way must not keep its share of the quota."""
+        within_s = limits.arrival_s(context.nbytes)
         detail = f"expected its whole payload within {within_s:.0f} s; it stopped coming"
         stalled = Failure("refused", Reason.BAD_INPUT, detail)
-        exchange.set_alarm(Watchdog(within_s, functools.partial(self._give_up, exchange, stalled)))
+        context.timer = Watchdog(within_s, functools.partial(self.refuse, context, stalled))
 
-    def abandon(self, caller: ReplyChannel) -> None:
-        """It has gone, so nothing is kept or done for it."""
-        for workload in self._workloads.values():
-            if workload.states:
-                self._driver.post(events.Disconnected(workload, caller))
-        for exchange in reversed(list(caller.jobs.values())):  # or each would start the next
-            self.cancel(exchange)
-        for _, job_id in list(caller.holds.values()):
-            self._call_off(job_id, caller, release=True)
+    def arrive(self, context: RequestContext, payload: Payload) -> None:
+        if context.state != "reading":  # it was cancelled as it came
+            return
+        if context.spool is not None and context.header.encoding != "tensors":
+            self._buffer(context, "decoding", context.header.options or Options())
+            then = functools.partial(self._converted, context)
+            context.codec.run(context, decoding.task_for(context), context.spool, then)
+        elif request := self._decode(context, decoding.decode, payload):
+            if context.header.id.client in context.quota.reorder_buffers:
+                self._buffer(context, "decoded", request.options)
+            else:
+                self._schedule(context)
 
-    def _call_off(self, job_id: JobId, caller: ReplyChannel, *, release: bool) -> None:
+    def refuse(self, context: RequestContext, failure: Failure) -> None:
+        """For a request that is not scheduled yet."""
+        context.codec.withdraw(context)
+        self._respond(context, failure)
+        self._drain_buffer(context)
+
+    def cancel(self, context: RequestContext) -> None:
+        if context.state == "scheduled" and context.workload:
+            self._driver.post(events.Cancelled(context.workload, context.header.id))
+        elif context.state in UNANSWERED:
+            self.refuse(context, _CANCELLED)
+
+    def cancel_named(self, job_id: JobId, origin: Origin, *, holds_only: bool) -> None:
         """A job's name that ends in `*` stands for all of that client's that start so."""
         named = {job_id}
         if job_id.job.endswith("*"):
-            known = [*caller.jobs, *(held for _, held in caller.holds.values())]
+            known = [*origin.jobs, *(held for _, held in origin.holds.values())]
             start = job_id.job[:-1]
             named = {job for job in known if job[:2] == job_id[:2] and job.job.startswith(start)}
         for job in named:
-            exchange = caller.jobs.get(job)
-            if exchange and (exchange.encoding == "hold" or not release):
-                self.cancel(exchange)
-        holder, held = caller.holds.get(job_id.workload, (None, None))
-        if holder and held in named and held:
-            del caller.holds[job_id.workload]
-            self._driver.post(events.Cancelled(holder, held))
+            context = origin.jobs.get(job)
+            if context and (context.header.encoding == "hold" or not holds_only):
+                self.cancel(context)
+        if (hold := origin.holds.get(job_id.workload)) and hold[1] in named:
+            del origin.holds[job_id.workload]
+            self._driver.post(events.Cancelled(*hold))
 
-    def _make_room(self, exchange: RequestContext, size: int, critical: bool) -> Failure | None:
-        """Checks all that can be checked before the payload is read."""
-        workload, encoding, tally = exchange.workload, exchange.encoding, exchange.tally
+    def disconnect(self, origin: Origin) -> None:
+        """It has gone, so nothing is kept or done for it."""
+        for workload in self._workloads.values():
+            if workload.states:
+                self._driver.post(events.Disconnected(workload, origin))
+        for context in reversed(list(origin.jobs.values())):  # or each would start the next
+            self.cancel(context)
+        for _, job_id in list(origin.holds.values()):
+            self.cancel_named(job_id, origin, holds_only=True)
+
+    def _move(self, context: RequestContext, state: State) -> None:
+        if state not in MOVES[before := context.state]:
+            raise IllegalMove(f"{context.header.id} cannot be {state}, as it is {before}")
+        context.state = state
+        if context.timer and (before, state) != ("decoding", "decoded"):  # its deadline stands
+            context.timer.cancel()
+            context.timer = None
+        if before == "reading" and state != "scheduled" and context.critical and context.workload:
+            self._driver.post(events.HeaderDropped(context.workload))  # it is not coming at once
+
+    # Before the scheduler.
+
+    def _reserve(self, context: RequestContext) -> Failure | None:
+        header, workload = context.header, context.workload
         if workload is None:
-            return self._not_served(exchange.id.workload)
-        config, signature = workload.reservation.config, workload.model.signature
-        if encoding not in (encodings := _ENCODINGS[config.kind]):
-            detail = f"expected the topic to end in {' or '.join(encodings)}; got {encoding!r}"
-            return Failure("refused", Reason.BAD_INPUT, detail)
-        if exchange.caller.pooled and (
-            why := why_not_pooled(
-                encoding, stateful=bool(config.state), streams=workload.model.streams
-            )
-        ):
-            return Failure("refused", Reason.BAD_INPUT, why)
-        if size > limits.SMALL_BYTES and (refusal := limits.oversized(size, encoding, signature)):
+            return self._not_served(header.id.workload)
+        spooled = decoding.needs_spool(header.encoding, header.size, critical=context.critical)
+        nbytes = header.size
+        if spooled and header.encoding != "tensors":  # its tensors will take its place
+            nbytes = max(nbytes, total_bytes(workload.model.signature.inputs))
+        if refusal := limits.check(context, workload, nbytes):
             return refusal
-        spooled = decoding.needs_spool(encoding, size, critical=critical)
-        converted = spooled and encoding != "tensors"
-        if tally.converting >= limits.MAX_CONVERTING and (
-            encoding in ("json", "image") or exchange.id.client in tally.lines
-        ):
-            detail = "too many of its jobs wait to be converted: send fewer, or send tensors"
-            return Failure("refused", Reason.QUEUE_FULL, detail)
-        size = max(size, total_bytes(signature.inputs)) if converted else size
-        if refusal := limits.overfull(tally.nbytes, size, signature):
-            return refusal
-        exchange.reserve(size)
+        context.nbytes = nbytes
+        context.quota.nbytes += nbytes
         try:
-            exchange.spool = Spool() if spooled else None
+            context.spool = Spool() if spooled else None
         except OSError as error:
             return Failure("refused", Reason.QUEUE_FULL, f"there is no room for it: {error}")
         return None
@@ -240,105 +204,114 @@ class RequestHandler:
         detail = f"expected a workload ({', '.join(self._workloads)}); got {name[:64]!r}"
         return Failure("refused", Reason.UNKNOWN_WORKLOAD, detail)
 
-    def _refuse(self, exchange: RequestContext, failure: Failure) -> None:
-        self._lose_sight(exchange)
-        exchange.respond(failure)
-
-    def _give_up(self, exchange: RequestContext, failure: Failure) -> None:
-        """For one that is not submitted yet."""
-        exchange.offload.withdraw(exchange)
-        self._refuse(exchange, failure)
-        self._advance_line(exchange)
-
-    def _lose_sight(self, exchange: RequestContext) -> None:
-        if exchange.sighted and exchange.workload:
-            exchange.sighted = False
-            self._driver.post(events.HeaderDropped(exchange.workload))
-
     def _decode(
-        self, exchange: RequestContext, decode: Callable[..., Request], *arguments: object
+        self, context: RequestContext, decode: Callable[[RequestContext, Any], Request], given: Any
     ) -> Request | None:
         try:
-            request = decode(exchange, *arguments)
+            request = context.request = decode(context, given)
         except Exception as error:  # a payload that trips a decoder still gets its reply
             if not isinstance(error, BadInput):
                 log.exception("a payload could not be decoded")
-            self._refuse(exchange, Failure("refused", Reason.BAD_INPUT, str(error)))
+            self.refuse(context, Failure("refused", Reason.BAD_INPUT, str(error)))
             return None
-        if refusal := _if_spent(exchange, request.options):
-            self._refuse(exchange, refusal)
+        if (ms := request.options.deadline_ms) is not None and _if_spent(context, ms):
+            self.refuse(context, _SPENT)
             return None
         return request
 
-    def _join_line(self, exchange: RequestContext) -> None:
-        """A client's jobs keep their order, though some take the long way through the helper."""
-        self._lose_sight(exchange)
-        exchange.tally.lines.setdefault(exchange.id.client, deque()).append(exchange)
-        exchange.tally.converting += 1
-        assert exchange.workload is not None
-        ticket, _ = _ticket(exchange, exchange.workload, exchange.options or Options())
-        if ticket.has_deadline and not exchange.workload.reservation.config.runs_late:
-            exchange.has_deadline = True
-            expire = functools.partial(self._give_up, exchange, _EXPIRED)
-            exchange.set_alarm(self._driver.clock.call_at(ticket.deadline_ns, expire))
+    def _buffer(self, context: RequestContext, state: State, options: Options) -> None:
+        assert context.workload is not None
+        self._move(context, state)
+        context.quota.reorder_buffers.setdefault(context.header.id.client, deque()).append(context)
+        context.quota.converting += 1
+        ticket, _ = _ticket(context, context.workload, options)
+        if ticket.has_deadline and not context.workload.reservation.config.runs_late:
+            context.has_deadline = True
+            expire = functools.partial(self.refuse, context, _EXPIRED)
+            context.timer = self._driver.clock.call_at(ticket.deadline_ns, expire)
 
-    def _converted(self, exchange: RequestContext, answer: Answer) -> None:
-        if isinstance(answer, Broken):
-            exchange.respond(Failure("failed", Reason.WORKER_LOST, answer.detail))
-        elif not exchange.answered:
-            exchange.decoded = self._decode(exchange, decoding.request_from, answer)
-        self._advance_line(exchange)
+    def _converted(self, context: RequestContext, answer: Answer) -> None:
+        if answer.failure:
+            self.refuse(context, answer.failure)
+        elif context.state in UNANSWERED and self._decode(
+            context, decoding.request_from, answer.decoded
+        ):
+            self._move(context, "decoded")
+            self._drain_buffer(context)
 
-    def _advance_line(self, exchange: RequestContext) -> None:
-        tally, client = exchange.tally, exchange.id.client
-        while (line := tally.lines.get(client)) and (line[0].answered or line[0].decoded):
-            first = line.popleft()
-            tally.converting -= 1
-            if not line:
-                del tally.lines[client]
-            if first.decoded:
-                first.set_alarm(None)
-                self._submit(first, first.decoded)
+    def _drain_buffer(self, context: RequestContext) -> None:
+        quota, client = context.quota, context.header.id.client
+        while (buffer := quota.reorder_buffers.get(client)) and buffer[0].state != "decoding":
+            first = buffer.popleft()
+            quota.converting -= 1
+            if not buffer:
+                del quota.reorder_buffers[client]
+            if first.state == "decoded":
+                self._schedule(first)
 
-    def _submit(self, exchange: RequestContext, request: Request) -> None:
-        workload = exchange.workload
-        assert workload is not None
-        current = self._workloads.get(workload.name, workload)
-        if (
-            current is not workload and current.model.signature == workload.model.signature
-        ):  # reloaded
-            workload = exchange.workload = current
-        ticket, transit_ms = _ticket(exchange, workload, request.options)
-        exchange.has_deadline = ticket.has_deadline
-        exchange.shared_outputs = request.shared_outputs
-        exchange.submitted, exchange.sighted = True, False
-        connection = None if exchange.caller.uid is None else exchange.caller  # the socket's
-        job = Job(
-            exchange.id,
-            ticket,
-            request,
-            exchange.respond,
-            transit_ms=transit_ms,
-            connection=connection,
-        )
+    def _schedule(self, context: RequestContext) -> None:
+        workload, request, origin = context.workload, context.request, context.origin
+        assert workload is not None and request is not None
+        reloaded = self._workloads.get(workload.name, workload)
+        if reloaded is not workload and reloaded.model.signature == workload.model.signature:
+            workload = context.workload = reloaded
+        ticket, transit_ms = _ticket(context, workload, request.options)
+        context.has_deadline = ticket.has_deadline
+        self._move(context, "scheduled")
+        job = Job(context.header.id, ticket, request, functools.partial(self._respond, context))
+        job.transit_ms, job.connection = transit_ms, None if origin.uid is None else origin
         if workload.model.streams:
-            stop = functools.partial(self._driver.post, events.Cancelled(workload, exchange.id))
-            job.send_part = functools.partial(exchange.send_part, stop=stop)
+            job.send_part = functools.partial(self._send_part, context, workload)
         self._driver.post(events.Arrived(workload, job))
 
+    # After the scheduler.
 
-def _if_spent(exchange: RequestContext, options: Options) -> Failure | None:
-    if options.deadline_ms is None or options.deadline_ms > 0:
+    def _send_part(self, context: RequestContext, workload: Workload, outputs: bytes) -> None:
+        if context.state not in UNANSWERED:
+            return
+        try:
+            context.header.reply("json", json_encoding.encode_part(context.parts, outputs))
+            context.parts += 1
+        except Undeliverable as error:
+            self._respond(context, replies.undeliverable(error))
+            self._driver.post(events.Cancelled(workload, context.header.id))
+
+    def _respond(self, context: RequestContext, outcome: Outcome) -> None:
+        """Only a request's first outcome counts."""
+        if context.state in UNANSWERED:
+            self._move(context, "replying")
+            settle = outcome.settle if isinstance(outcome, Success) else None
+            replies.send(context, outcome, functools.partial(self._close, context, settle))
+
+    def _close(
+        self, context: RequestContext, settle: Callable[[bool], None] | None, outcome: Outcome
+    ) -> None:
+        job_id, quota = context.header.id, context.quota
+        self._move(context, "closed")
+        del context.origin.jobs[job_id]
+        if settle:
+            settle(isinstance(outcome, Success))
+        if isinstance(outcome, Grant) and context.workload:
+            context.origin.holds[job_id.workload] = context.workload, job_id
+        context.spool = context.request = None
+        quota.nbytes -= context.nbytes
+        was_job = not (isinstance(outcome, Failure) and outcome.reason in _NOT_A_JOB)
+        quota.recent.close(job_id, time.monotonic_ns(), remember=was_job)
+        self._metrics.record(job_id.workload, outcome, had_deadline=context.has_deadline)
+
+
+def _if_spent(context: RequestContext, deadline_ms: float) -> Failure | None:
+    if deadline_ms > 0:
         return None
-    exchange.has_deadline = True  # so it counts as a miss
+    context.has_deadline = True  # so it counts as a miss
     return _SPENT
 
 
 def _ticket(
-    exchange: RequestContext, workload: Workload, options: Options
+    context: RequestContext, workload: Workload, options: Options
 ) -> tuple[Ticket, float | None]:
     """With the time in transit. A request can shorten its deadline, and start it at the send."""
-    start_ns = arrived_ns = exchange.arrived_ns
+    start_ns = arrived_ns = context.arrived_ns
     transit_ms = None
     if options.sent_ns is not None and options.boot_id == boot_id():
         start_ns = min(options.sent_ns, arrived_ns)

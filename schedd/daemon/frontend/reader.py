@@ -17,42 +17,42 @@ _SHORT_BYTES = 8 * 1024  # any failure is shorter
 
 
 class RequestReader:
-    """Brings a frame's payload to the request that its head began."""
+    """Brings a frame's payload to the request that its header began."""
 
-    def __init__(self, intake: RequestHandler) -> None:
-        self._intake = intake
+    def __init__(self, handler: RequestHandler) -> None:
+        self._handler = handler
         self._reading: RequestContext | None = None
         self._critical_ns = -_CRITICAL_FOR_NS
         self._background = False
 
     def must_wait(self) -> bool:
-        """A connection that carries only background jobs stands back for critical ones."""
-        return self._background and self._intake.is_quiet()
+        """A connection that carries only background jobs yields to critical ones."""
+        return self._background and self._handler.is_quiet()
 
-    def head(self, exchange: RequestContext | None) -> Spool | bool:
-        self._reading, now = exchange, time.monotonic_ns()
-        if exchange and exchange.workload and exchange.workload.critical:
+    def head(self, context: RequestContext | None) -> Spool | bool:
+        self._reading, now = context, time.monotonic_ns()
+        if context and context.workload and context.workload.critical:
             self._critical_ns = now
         self._background = now - self._critical_ns > _CRITICAL_FOR_NS
-        if exchange and exchange.nbytes > _SHORT_BYTES:
-            self._intake.await_payload(exchange)
-        return exchange is not None and (exchange.spool is None or exchange.spool)
+        if context and context.nbytes > _SHORT_BYTES:
+            self._handler.await_payload(context)
+        return context is not None and (context.spool is None or context.spool)
 
     def body(self, payload: Payload) -> None:
-        exchange, self._reading = self._reading, None
-        assert exchange is not None
-        self._intake.arrive(exchange, payload)
+        context, self._reading = self._reading, None
+        assert context is not None
+        self._handler.arrive(context, payload)
 
-    def break_off(self) -> None:
-        exchange, self._reading = self._reading, None
-        if exchange:
-            self._intake.cancel(exchange)
+    def abort(self) -> None:
+        context, self._reading = self._reading, None
+        if context:
+            self._handler.cancel(context)
 
 
 def send_within_bounds(connection: Connection, topic: str, payload: Payload) -> None:
     if connection.backlog > MAX_BACKLOG_BYTES and len(payload) > _SHORT_BYTES:
         raise Undeliverable(f"{connection.backlog} bytes of earlier results are still unread")
-    if connection.waiting > MAX_BACKLOG_MESSAGES:
+    if connection.backlog and connection.waiting > MAX_BACKLOG_MESSAGES:
         log.warning("closing a connection that does not read its results")
         connection.close()
     connection.send(topic, payload)

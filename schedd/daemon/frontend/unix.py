@@ -1,25 +1,27 @@
 """The local socket: the broker's topics and payloads, without the broker."""
 
 import asyncio
+import functools
 import socket
 from collections.abc import Callable
 
 import msgspec
 
 from schedd.config import Config
-from schedd.daemon.frontend.context import ReplyChannel, RequestContext
+from schedd.daemon.frontend.context import Origin, RequestContext
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.reader import RequestReader, send_within_bounds
+from schedd.daemon.frontend.routing import route
 from schedd.daemon.frontend.unix_listener import SocketListener
 from schedd.protocol import topics
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.status import Status
-from schedd.transport.frames import Connection, Payload, peer_of
+from schedd.transport.frames import Connection, peer_of
 from schedd.transport.spool import Spool
 
 MAX_CONNECTIONS = 256
 RESERVED_CONNECTIONS = 256  # beyond those, for critical jobs only
-_NO_ROOM = Failure(
+_FULL = Failure(
     "refused",
     Reason.QUEUE_FULL,
     f"the socket's {MAX_CONNECTIONS} connections are taken, and its reserve is for critical jobs: "
@@ -31,31 +33,33 @@ class ClientConnection:
     def __init__(
         self,
         sock: socket.socket,
-        intake: RequestHandler,
+        handler: RequestHandler,
         on_close: Callable[["ClientConnection"], None],
-        may_send: Callable[["ClientConnection", RequestContext], bool] = lambda *_: True,
     ) -> None:
-        self._intake, self._may_send, self._on_close = intake, may_send, on_close
+        self._handler, self._on_close = handler, on_close
+        self.may_send: Callable[[RequestContext], bool] | None = None  # while in the reserve
         self._refusal: Failure | None = None
         self._gone = asyncio.Event()
-        self._caller = ReplyChannel(self._send, peer_of(sock).uid)
-        self._inlet = inlet = RequestReader(intake)
+        self._origin = Origin(peer_of(sock).uid)
         self._status: tuple[str, bytes] | None = None
+        self._reader = RequestReader(handler)
+        body, must_wait = self._reader.body, self._reader.must_wait
         self.connection = Connection(
-            sock, self._head, inlet.body, self._closed, self._send_status, must_wait=inlet.must_wait
+            sock, self._head, body, self._closed, self._send_status, must_wait=must_wait
         )
+        self._send = functools.partial(send_within_bounds, self.connection)
 
     @property
     def busy(self) -> bool:
-        return bool(self._caller.jobs or self._caller.holds)
+        return bool(self._origin.jobs or self._origin.holds or self.connection.backlog)
 
     async def evict(self) -> None:
-        """A job that crosses this on its way is refused, or else fails to be sent."""
-        self._refusal = _NO_ROOM
+        """A job that is sent meanwhile is refused, or else fails to be sent."""
+        self._refusal = _FULL
         self.connection.stop_receiving()
         await self._gone.wait()
 
-    def tell(self, status: tuple[str, bytes]) -> None:
+    def publish_status(self, status: tuple[str, bytes]) -> None:
         """One that is behind with its reading gets only the latest."""
         self._status = status
         if not self.connection.backlog:
@@ -66,84 +70,69 @@ class ClientConnection:
         if status:
             self.connection.send(*status)
 
-    def _send(self, topic: str, payload: Payload) -> None:
-        send_within_bounds(self.connection, topic, payload)
-
     def _head(self, topic: str, size: int) -> Spool | bool:
-        exchange = self._intake.begin(topic, size, self._caller, self._refusal)
-        if exchange and not self._may_send(self, exchange):
-            exchange.respond(_NO_ROOM)
-            exchange = None
-        return self._inlet.head(exchange)
+        context = route(self._handler, self._origin, topic, size, self._send, self._refusal)
+        if context and self.may_send and not self.may_send(context):
+            self._handler.refuse(context, _FULL)
+            context = None
+        return self._reader.head(context)
 
     def _closed(self) -> None:
-        self._intake.abandon(self._caller)
+        self._handler.disconnect(self._origin)
         self._on_close(self)
         self._gone.set()
 
 
 class UnixFrontend:
-    def __init__(self, config: Config, intake: RequestHandler) -> None:
-        self._intake = intake
+    def __init__(self, config: Config, handler: RequestHandler) -> None:
+        self._handler = handler
         self._topic = topics.status_topic(config.node)
         self._status = self._topic, msgspec.json.encode(Status("starting"))
-        self._guests: set[ClientConnection] = set()
-        # Those of the guests that are in the reserve, longest idle first. True if critical.
+        self._clients: set[ClientConnection] = set()
+        # The connections that are in the reserve, longest idle first. True if critical.
         self._reserve: dict[ClientConnection, bool] = {}
-        self._listener = SocketListener(config, self._add)
-        self.path = self._listener.path
-
-    @property
-    def problem(self) -> str | None:
-        return self._listener.problem
-
-    def start(self) -> None:
-        self._listener.start()
-        self.group_id = self._listener.group_id
+        self.listener = SocketListener(config, self._add)
 
     def publish_status(self, status: Status) -> None:
         self._status = self._topic, msgspec.json.encode(status)
-        for guest in self._guests:
-            guest.tell(self._status)
+        for client in self._clients:
+            client.publish_status(self._status)
 
     async def close(self) -> None:
-        await self._listener.close()
+        await self.listener.close()
         self.publish_status(Status("offline"))
-        await asyncio.gather(*(guest.connection.flush() for guest in self._guests))
-        for guest in self._guests:
-            guest.connection.close()
+        await asyncio.gather(*(client.connection.flush() for client in self._clients))
+        for client in self._clients:
+            client.connection.close()
 
     async def _add(self, sock: socket.socket) -> None:
-        guest = ClientConnection(sock, self._intake, self._forget, self._may_send)
-        if not self._has_room:
-            self._reserve[guest] = False
-        self._guests.add(guest)
-        guest.tell(self._status)
+        client = ClientConnection(sock, self._handler, self._forget)
+        if not self._below_limit:
+            self._reserve[client] = False
+            client.may_send = functools.partial(self._may_send, client)
+        self._clients.add(client)
+        client.publish_status(self._status)
         if len(self._reserve) > RESERVED_CONNECTIONS:
-            await self._least_needed(guest).evict()
+            await self._least_needed(client).evict()
 
     @property
-    def _has_room(self) -> bool:
-        return len(self._guests) - len(self._reserve) < MAX_CONNECTIONS
+    def _below_limit(self) -> bool:
+        return len(self._clients) - len(self._reserve) < MAX_CONNECTIONS
 
-    def _may_send(self, guest: ClientConnection, exchange: RequestContext) -> bool:
-        if guest not in self._reserve:
-            return True
-        has_room, was_critical = self._has_room, self._reserve.pop(guest)
-        critical = bool(exchange.workload and exchange.workload.critical)
-        if not has_room:
-            self._reserve[guest] = was_critical or critical
-        return has_room or critical
+    def _may_send(self, client: ClientConnection, context: RequestContext) -> bool:
+        below_limit, was_critical = self._below_limit, self._reserve.pop(client)
+        if below_limit:
+            client.may_send = None
+        else:
+            self._reserve[client] = was_critical or context.critical
+        return below_limit or context.critical
 
     def _least_needed(self, newcomer: ClientConnection) -> ClientConnection:
         """Only a job shows that a connection is critical, so a newcomer must get its chance."""
-        idle = [
-            guest
-            for guest, critical in self._reserve.items()
-            if guest is not newcomer and not (critical and (guest.busy or guest.connection.backlog))
-        ]
+        others = ((c, critical) for c, critical in self._reserve.items() if c is not newcomer)
+        idle = [client for client, critical in others if not (critical and client.busy)]
         return min(idle, key=self._reserve.__getitem__, default=newcomer)
 
-    def _forget(self, guest: ClientConnection) -> None:
-        self._guests.remove(guest)
-        self._reserve.pop(guest, None)
+    def _forget(self, client: ClientConnection) -> None:
+        self._clients.remove(client)
+        self._reserve.pop(client, None)

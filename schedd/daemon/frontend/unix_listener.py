@@ -38,12 +38,12 @@ class SocketListener:
     def start(self) -> None:
         self.group_id = self._group_id()  # besides the daemon's user, its members may connect
         self._listen()
-        self._keeper = asyncio.create_task(self._keep_listening())
+        self._watching = asyncio.create_task(self._keep_listening())
 
     async def close(self) -> None:
-        self._keeper.cancel()
+        self._watching.cancel()
         self._accepting.cancel()
-        await asyncio.wait([self._keeper, self._accepting])
+        await asyncio.wait([self._watching, self._accepting])
         if not self.problem:
             self.path.unlink(missing_ok=True)
 
@@ -130,4 +130,4 @@ class SocketListener:
                 await asyncio.sleep(_OUT_OF_DESCRIPTORS_S)
                 continue
             await self._on_connection(sock)
-            await asyncio.sleep(0)  # one in a turn
+            await asyncio.sleep(0)  # one in each iteration of the loop

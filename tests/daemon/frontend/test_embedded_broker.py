@@ -88,16 +88,16 @@ class Mqtt(contextlib.AbstractContextManager):
 def broker_alone(folder, host="127.0.0.1", group="", runner=()):
     address, log = Address(host, free_port()), folder / "broker.log"
     module = "schedd.daemon.frontend.broker.amqtt_process"
-    command = [*runner, sys.executable, "-m", module, os.getpid(), address, "node", group]
-    with log.open("w") as file, subprocess.Popen(map(str, command), stderr=file) as process:
-
-        def listens():
-            assert process.poll() is None, log.read_text()
-            with socket.socket(address.family) as probe:
-                return probe.connect_ex(address[:2]) == 0
-
+    near, far = socket.socketpair()
+    arguments = os.getpid(), far.fileno(), address, "node", group
+    command = map(str, [*runner, sys.executable, "-m", module, *arguments])
+    with far, log.open("w") as file:
+        process = subprocess.Popen(command, stderr=file, pass_fds=[far.fileno()])
+    with near, process:
         try:
-            eventually(listens)
+            near.settimeout(60)
+            near.recv(1)  # it closes its end once it listens
+            assert process.poll() is None, log.read_text()
             yield address, process, log
         finally:
             process.kill()

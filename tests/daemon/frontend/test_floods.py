@@ -1,4 +1,4 @@
-"""Too many, too large and malformed messages, through both doors."""
+"""Too many, too large and malformed messages, through both front ends."""
 
 import asyncio
 import json
@@ -91,11 +91,11 @@ async def flood_broker(daemon):
     return replies
 
 
-@pytest.mark.parametrize("door", ["socket", "mqtt"])
-async def test_each_message_of_a_flood_is_answered_and_no_critical_job_misses(daemon, door):
+@pytest.mark.parametrize("frontend", ["socket", "mqtt"])
+async def test_each_message_of_a_flood_is_answered_and_no_critical_job_misses(daemon, frontend):
     async def flood():
         flooding = asyncio.create_task(
-            flood_broker(daemon) if door == "mqtt" else asyncio.to_thread(flood_socket, daemon)
+            flood_broker(daemon) if frontend == "mqtt" else asyncio.to_thread(flood_socket, daemon)
         )
         while not flooding.done():
             assert (await client.infer("urgent", x=np.float32([1, 2])))["output"].tolist() == [2, 4]
@@ -138,7 +138,7 @@ async def test_waiting_payloads_are_bounded_in_bytes_and_crowd_out_nothing_criti
 
 
 @pytest.mark.parametrize("qos", [0, 1])
-async def test_large_critical_jobs_leave_the_way_of_small_ones_open(daemon, qos):
+async def test_large_critical_jobs_leave_the_path_of_small_ones_open(daemon, qos):
     async with connect(daemon, qos=qos) as client:
         for _ in range(25):  # more than the broker keeps in flight
             assert (await client.infer("large", x=np.ones(2 * MIB, np.uint8)))["output"] == 2 * MIB

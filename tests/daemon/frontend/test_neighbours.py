@@ -19,7 +19,7 @@ from schedd.transport import frames
 from tests.images import saved, scene
 from tests.support import assert_same, child_running, connect, metric, model, serving, until
 
-WIDE = 2100  # its JSON replies go through the helper
+WIDE = 2100  # its JSON replies go through the codec process
 PICTURES = [scene(32, 32, seed) for seed in range(2)]
 WORKLOADS = {
     "see": model("vision", (1, 32, 32, 3), "uint8", "image", image={"resize": "stretch"}),
@@ -34,13 +34,13 @@ def daemon(mosquitto):
 
 
 @contextlib.contextmanager
-def helper_held_up(daemon):
-    helper = child_running(daemon, "schedd.daemon.frontend.codec.process")
-    helper.suspend()
+def codec_held_up(daemon):
+    codec = child_running(daemon, "schedd.daemon.frontend.codec.process")
+    codec.suspend()
     try:
         yield
     finally:
-        helper.resume()
+        codec.resume()
 
 
 @contextlib.contextmanager
@@ -60,11 +60,22 @@ async def settled(client):
         await client.infer("none")
 
 
+async def test_a_codec_process_that_dies_idle_fails_no_job(daemon):
+    async with connect(daemon, url="unix://") as client:
+        expected = await client.infer_image("see", saved(PICTURES[0]))
+        codec = child_running(daemon, "schedd.daemon.frontend.codec.process")
+        codec.kill()
+        await until(lambda: not codec.is_running())
+        await settled(client)
+        assert_same(await client.infer_image("see", saved(PICTURES[0])), expected)
+    assert "the codec process was killed by signal 9" in daemon.log
+
+
 async def test_an_image_given_up_while_it_is_decoded_spoils_no_other(daemon):
     async with connect(daemon, url="unix://") as client:
         expected = await client.infer("see", image=np.asarray(PICTURES[1])[None])
         before = metric(daemon, "schedd_jobs_total", workload="see")
-        with helper_held_up(daemon):
+        with codec_held_up(daemon):
             with plain_socket(client) as rude:
                 rude.sendall(frame(daemon, "see", "gone", "image", saved(PICTURES[0])))
                 await asyncio.sleep(0.2)
@@ -77,9 +88,9 @@ async def test_an_image_given_up_while_it_is_decoded_spoils_no_other(daemon):
             assert_same(result, expected)
 
 
-async def test_an_image_expires_on_time_while_the_helper_is_busy(daemon):
+async def test_an_image_expires_on_time_while_the_codec_is_busy(daemon):
     async with connect(daemon, url="unix://") as client:
-        with helper_held_up(daemon), pytest.raises(JobError) as error:
+        with codec_held_up(daemon), pytest.raises(JobError) as error:
             await client.infer_image("see", saved(PICTURES[0]), deadline_ms=100, timeout_s=10)
     assert error.value.status == "expired"
 
@@ -117,7 +128,7 @@ async def test_unread_results_do_not_use_up_the_daemons_descriptors(daemon):
 
 async def test_a_socket_client_cancels_no_job_of_another_connection(daemon):
     async with connect(daemon, "rude", url="unix://") as client:
-        with helper_held_up(daemon), plain_socket(client) as rude:
+        with codec_held_up(daemon), plain_socket(client) as rude:
             job = asyncio.create_task(client.infer_image("see", saved(PICTURES[0])))
             await asyncio.sleep(0)
             await settled(client)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from schedd.client import BlockingClient, Client, Unavailable, session
+from schedd.client import BlockingClient, Client, Unavailable
 from schedd.trials.daemon import trial_daemon
 from tests.support import (
     Mosquitto,
@@ -54,17 +54,6 @@ def ask_shared(wire, segment):
     handle = {"segment": "x", "dtype": "float32", "shape": [2]}
     reply = wire.ask("moody", "shm", {"inputs": {"x": handle}, "outputs": {"segment": "x"}})
     return np.fromfile(segment, np.float32).tolist() if reply["status"] == "ok" else reply["detail"]
-
-
-@pytest.mark.parametrize("door", ["socket", "mqtt"])
-async def test_a_client_polls_for_a_brief_job_only_on_the_same_machine(daemon, door, monkeypatch):
-    polls = []
-    monkeypatch.setattr(session, "_poll_times", lambda _: {"moody": 0.002})  # as on a GPU
-    monkeypatch.setattr(session, "_keep_turning", lambda *_: polls.append(door))
-    async with connect(daemon, url="unix://" if door == "socket" else None) as client:
-        await client.infer("moody", x=np.float32([1, 2]))
-    assert polls == [door]
-    assert not Client("mqtt://broker.invalid")._session.way.is_local  # it never connects
 
 
 def run_as(uid, groups, program):

@@ -1,4 +1,4 @@
-"""Streams, steps, shapes and images, through both doors."""
+"""Streams, steps, shapes and images, through both front ends."""
 
 import asyncio
 import contextlib
@@ -94,7 +94,7 @@ async def test_sizes_vary_and_an_empty_output_keeps_its_shape(daemon, url, encod
 
 
 async def test_parts_come_in_order_and_text_stays_text(daemon, url):
-    word = 'né "€" \\ \x1b[0m' * 500  # so long that the helper decodes it
+    word = 'né "€" \\ \x1b[0m' * 500  # so long that the codec process decodes it
     async with connect(daemon, url=url) as client:
         stream = client.stream("counter", upto=50, word=word)
         assert [part async for part in stream] == [{"n": n, "word": word} for n in range(50)]
@@ -167,23 +167,23 @@ with BlockingClient({url!r}, node={daemon.node!r}) as client:
     eventually((tmp_path / "gone").exists)
 
 
-async def test_a_job_waiting_for_the_helper_expires_and_a_killed_helper_is_replaced(daemon):
+async def test_a_job_waiting_for_the_codec_expires_and_a_killed_codec_is_replaced(daemon):
     async with connect(daemon, None, "unix://") as client:
         await client.infer_image("total", png(1))
         children = psutil.Process(daemon.process.pid).children()
-        helpers = [
+        codecs = [
             each for each in children if "schedd.daemon.frontend.codec.process" in each.cmdline()
         ]
-        for helper in helpers:
-            helper.suspend()
+        for codec in codecs:
+            codec.suspend()
         taken = asyncio.create_task(client.infer_image("digits", png(1)))
         await asyncio.sleep(0)
         with pytest.raises(JobExpired, match="before it was decoded"):
             await client.infer_image("total", png(2), deadline_ms=100)
         behind = asyncio.create_task(client.infer_image("digits", png(3)))
-        for helper in helpers:
-            helper.kill()
-        with pytest.raises(JobFailed, match="the helper that converts it was killed"):
+        for codec in codecs:
+            codec.kill()
+        with pytest.raises(JobFailed, match="the codec process was killed"):
             await taken
         assert (await behind)["digits"].tolist() == [3]
 

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 import logging
-import sys
+import socket
 import time
 from typing import Any
 
@@ -20,8 +20,7 @@ from schedd.admission.profile import MIB
 from schedd.daemon.frontend.broker.access import refusal
 from schedd.daemon.frontend.broker.connections import Connections
 from schedd.protocol import topics
-from schedd.system.logs import log_to_stderr
-from schedd.system.processes import begin_as_child
+from schedd.system.supervisor import begin_as_supervised
 from schedd.transport.addresses import listen_address
 
 log = logging.getLogger("schedd.broker")
@@ -102,7 +101,7 @@ def _warn_once(text: str, minute: float) -> None:
     log.warning("%s", text)
 
 
-async def _serve(bind: str, node: str, group_id: int | None) -> None:
+async def _serve(channel: socket.socket, bind: str, node: str, group_id: int | None) -> None:
     async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             client, server = (writer.get_extra_info(end)[:2] for end in ("peername", "sockname"))
@@ -115,12 +114,13 @@ async def _serve(bind: str, node: str, group_id: int | None) -> None:
     await (broker := _Broker(node)).start()
     connections = Connections(broker, daemon_id=f"schedd-{node}")
     address = listen_address(bind)
-    await (await asyncio.start_server(admit, address.host, address.port)).serve_forever()
+    server = await asyncio.start_server(admit, address.host, address.port)
+    channel.close()  # which tells the daemon that it listens
+    await server.serve_forever()
 
 
 if __name__ == "__main__":
-    begin_as_child()
-    log_to_stderr("broker")
+    channel, (bind, node, group) = begin_as_supervised("broker")
     for name in ("amqtt", "asyncio"):  # a client's every coming and going would be an error
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    uvloop.run(_serve(sys.argv[2], sys.argv[3], int(sys.argv[4]) if sys.argv[4] else None))
+    uvloop.run(_serve(channel, bind, node, int(group) if group else None))

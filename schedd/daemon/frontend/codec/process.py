@@ -1,46 +1,33 @@
-"""The helper's process."""
+"""The codec process itself."""
 
 import gc
 import logging
 import os
 import socket
-import sys
 from pathlib import Path
 
 import msgspec
 
 from schedd.config.image import ImageConfig
-from schedd.daemon.frontend.codec.messages import (
-    MAX_BYTES,
-    Answer,
-    Broken,
-    Decoded,
-    DecodeJson,
-    Done,
-    EncodeJson,
-    Rejected,
-    Task,
-    Wake,
-    decode_task,
-)
+from schedd.daemon.frontend.codec import messages
+from schedd.daemon.frontend.codec.messages import Answer, Decoded, DecodeJson, EncodeJson, Task
 from schedd.protocol import image_encoding, json_encoding, segments, tensors_encoding
-from schedd.protocol.messages import MAX_DETAIL_LENGTH, BadInput
-from schedd.system.logs import log_to_stderr
-from schedd.system.processes import begin_as_child
+from schedd.protocol.messages import MAX_DETAIL_LENGTH, BadInput, Failure, Reason
+from schedd.system.supervisor import begin_as_supervised
 
-log = logging.getLogger("schedd.helper")
+log = logging.getLogger("schedd.codec")
 
 
-def _perform(task: Task) -> Answer:
-    if isinstance(task, Wake):
-        return Done()
+def _perform(task: Task) -> Decoded | None:
+    if isinstance(task, messages.Wake):
+        return None
     with Path(task.path).open("r+b") as spool:
         payload = spool.read()
         spool.seek(0)
         if isinstance(task, EncodeJson):
             spool.write(json_encoding.encode_reply(tensors_encoding.decode_reply(payload)))
             spool.truncate()
-            return Done()
+            return None
         if isinstance(task, DecodeJson):
             request = json_encoding.decode_request(payload, task.signature, streams=task.streams)
         else:
@@ -54,23 +41,22 @@ def _perform(task: Task) -> Answer:
 
 
 def _serve(channel: socket.socket) -> None:
-    channel.setblocking(True)
-    while packet := channel.recv(MAX_BYTES):
-        answer: Answer
+    decode = msgspec.msgpack.Decoder(Task).decode
+    while packet := channel.recv(messages.MAX_BYTES):
+        answer = Answer()
         gc.disable()  # walking the lists of a JSON tensor as they are made would double its time
         try:
-            answer = _perform(decode_task(packet))
+            answer.decoded = _perform(decode(packet))
         except BadInput as error:
-            answer = Rejected(str(error)[:MAX_DETAIL_LENGTH])
+            answer.failure = Failure("refused", Reason.BAD_INPUT, str(error)[:MAX_DETAIL_LENGTH])
         except Exception as error:
             log.exception("a payload could not be converted")
-            answer = Broken(repr(error)[:MAX_DETAIL_LENGTH])
+            answer.failure = Failure("failed", Reason.WORKER_LOST, repr(error)[:MAX_DETAIL_LENGTH])
         channel.send(msgspec.msgpack.encode(answer))
         gc.enable()
 
 
 if __name__ == "__main__":
-    begin_as_child()
-    log_to_stderr("helper")
-    os.nice(int(sys.argv[3]))
-    _serve(socket.socket(fileno=int(sys.argv[2])))
+    channel, (niceness,) = begin_as_supervised("codec")
+    os.nice(int(niceness))
+    _serve(channel)

@@ -1,6 +1,6 @@
-"""The daemon's way to the broker. The relay hears every job, and passes them on at a safe pace.
+"""The MQTT front end. The relay receives every job, and passes them on at a safe pace.
 
-Small critical jobs take a shorter way: the daemon hears them on a connection of its own, to which
+Small critical jobs take a shorter path: the daemon receives them on a direct connection, to which
 the broker sends nothing large. The relay leaves those alone while that connection is up.
 """
 
@@ -17,12 +17,12 @@ from paho.mqtt.client import MQTTMessage
 
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.frontend.context import ReplyChannel, RequestContext
+from schedd.daemon.frontend.context import Origin, RequestContext
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.mqtt import relay_messages as kinds
 from schedd.daemon.frontend.mqtt.relay import Relay
 from schedd.daemon.frontend.mqtt.relay_messages import DIRECT_BYTES, Announcement, RelaySetup
-from schedd.daemon.telemetry.metrics import Metrics
+from schedd.daemon.frontend.routing import route
 from schedd.protocol import pools, topics
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.status import Status
@@ -34,7 +34,7 @@ from schedd.transport.mqtt import MOST_IN_FLIGHT, MqttConnection
 from schedd.transport.spool import Spool
 
 log = logging.getLogger(__name__)
-_LAST_WORDS_S = 0.1
+_LINGER_S = 0.1
 _HANDOVER_S = 1
 _PACKET_SPARE_BYTES = 64 * 1024  # for the topic and any properties
 _JSON_BYTES_PER_VALUE = 32  # as programs write it
@@ -47,20 +47,16 @@ _OUT_OF_ORDER = Failure(
 
 class MqttFrontend:
     def __init__(
-        self,
-        config: Config,
-        intake: RequestHandler,
-        metrics: Metrics,
-        on_change: Callable[[], None],
+        self, config: Config, handler: RequestHandler, on_change: Callable[[], None]
     ) -> None:
-        self._node, self._intake, self._metrics = config.node, intake, metrics
-        self._on_change = on_change
+        self._node, self._handler, self._on_change = config.node, handler, on_change
+        self._origin, self._pool = Origin(anonymous=True), Origin(pooled=True, anonymous=True)
         credentials = config.broker.credentials()
         broker, identifier = credentials.broker(), _identifier(config.node, credentials)
         # amqtt delivers at the subscription's QoS, where others take the request's if lower.
         qos = 0 if config.broker.embedded else 2
         setup = RelaySetup(credentials, identifier, config.node, config.pool, qos)
-        self._relay = Relay(setup, intake, self._from_relay, self._relay_changed)
+        self._relay = Relay(setup, handler, self._from_relay, self._relay_changed)
         self._direct = MqttConnection(
             broker,
             identifier + kinds.DIRECT_SUFFIX,
@@ -71,16 +67,11 @@ class MqttFrontend:
             largest_packet=DIRECT_BYTES + _PACKET_SPARE_BYTES,
             checks_logins=True,
         )
-        self._wanted: set[str] = set()  # the workloads that should take the short way
+        self._wanted: set[str] = set()  # the workloads that should take the direct path
         self._in_order: set[str] = set()  # those of them that may take no other
-        self._skipped: set[str] = set()
         self._dropped = 0
         self._handover: asyncio.Task[None] | None = None
-        self._copies: Counter[str] | None = None  # while both ways may bring a job
-
-        self._relayed = _by_qos(self._relay.publish)
-        self._directly = _by_qos(self._reply_directly, like=self._relayed[0])
-        self._from_pool = _by_qos(self._relay.publish, pooled=True)
+        self._copies: Counter[str] | None = None  # while both paths may bring a job
 
     @property
     def problem(self) -> str | None:
@@ -101,7 +92,7 @@ class MqttFrontend:
         self._relay.announce(Announcement(msgspec.json.encode(status), ready))
 
     async def close(self) -> None:
-        await asyncio.sleep(_LAST_WORDS_S)  # replies must reach clients before the relay's goodbye
+        await asyncio.sleep(_LINGER_S)  # replies must reach clients before the relay's goodbye
         await self._relay.close()
         await self._direct.close()
         if self._handover:
@@ -123,20 +114,19 @@ class MqttFrontend:
 
     def _direct_changed(self) -> None:
         self._dropped = 0
-        for caller in (*self._relayed, *self._directly):
-            caller.anonymous = not self._direct.needs_login
+        self._origin.anonymous = not self._direct.needs_login
         self._hand_over()
         self._on_change()
 
     def _relay_changed(self) -> None:
         if self._relay.problem:  # their parts are being lost, and so would their clients' wills be
-            for exchange in list(self._relayed[0].jobs.values()):
-                if exchange.workload and exchange.workload.model.streams:
-                    self._intake.cancel(exchange)
+            for context in list(self._origin.jobs.values()):
+                if context.workload and context.workload.model.streams:
+                    self._handler.cancel(context)
         self._on_change()
 
     def _hand_over(self) -> None:
-        """A workload's new way is open for a while before its old one closes."""
+        """A workload's new path is open for a while before its old one closes."""
 
         async def listen_to(names: set[str]) -> None:
             await self._direct.listen_to(topics.jobs_filter(self._node, name) for name in names)
@@ -144,85 +134,75 @@ class MqttFrontend:
         async def hand_over(before: set[str]) -> None:
             await listen_to(before | self._wanted)
             await asyncio.sleep(_HANDOVER_S)
-            self._skip(self._wanted)
+            self._relay.skip(self._wanted)
             await listen_to(self._wanted)
             await asyncio.sleep(_HANDOVER_S)
             self._copies = None
 
         if self._handover:
             self._handover.cancel()
-        before = self._skipped
-        self._skip(before & self._wanted if self._direct.connected else set())
+        before = self._relay.skipped
+        self._relay.skip(before & self._wanted if self._direct.connected else set())
         if self._direct.connected:
             self._copies = Counter() if self._copies is None else self._copies
             self._handover = asyncio.create_task(hand_over(before))
         else:
             self._copies = None
 
-    def _skip(self, names: set[str]) -> None:
-        self._skipped = names
-        self._relay.skip(names)
-
-    def _is_copy(self, topic: str, way: int) -> bool:
-        """The two ways count +1 and -1, so a message's second coming undoes its first."""
+    def _is_copy(self, topic: str, path: int) -> bool:
+        """The two paths count +1 and -1, so a message's second arrival undoes its first."""
         if self._copies is None:
             return False
-        self._copies[topic] += way
-        return self._copies[topic] * way <= 0
+        self._copies[topic] += path
+        return self._copies[topic] * path <= 0
 
-    def _from_broker(self, link: MqttConnection, message: MQTTMessage) -> None:
+    def _from_broker(self, connection: MqttConnection, message: MQTTMessage) -> None:
         topic, payload = message.topic, message.payload
-        if not (message.retain or len(payload) > DIRECT_BYTES or self._is_copy(topic, +1)):
-            self._intake.receive(topic, payload, self._directly[message.qos])
+        if message.retain or len(payload) > DIRECT_BYTES or self._is_copy(topic, +1):
+            return
+        publish = functools.partial(self._reply_directly, message.qos)
+        if context := route(self._handler, self._origin, topic, len(payload), publish):
+            if context.spool is not None:
+                context.spool.append(payload)
+            self._handler.arrive(context, payload if context.spool is None else context.spool)
 
     def _from_relay(self, kind: str, topic: str, size: int) -> RequestContext | None:
         if kind == kinds.RETAINED:
-            self._metrics.ignored("retained")
+            self._handler.ignore("retained")
             log.warning("not running the retained request at %r: clear it", topic)
-        elif kind == kinds.DOUBT:
-            asyncio.get_running_loop().call_later(pools.VOUCH_AFTER_S, self._vouch)
-        elif topics.node_of(topic) != self._node:
-            return self._intake.begin(topic, size, self._from_pool[int(kind)])
+            return None
+        if kind == kinds.MEMBER_LOST:
+            asyncio.get_running_loop().call_later(pools.CONFIRM_AFTER_S, self._confirm_pending)
+            return None
+        origin, refusal = self._origin, None
+        if topics.node_of(topic) != self._node:
+            origin = self._pool
         elif size > DIRECT_BYTES:
             direct = self._wanted.intersection(topic.split("/")[3:4])
             if direct and kind != "0":
                 self._note_dropped(direct)
             refusal = _OUT_OF_ORDER if direct & self._in_order else None
-            return self._intake.begin(topic, size, self._relayed[int(kind)], refusal)
-        elif not self._is_copy(topic, -1):
-            return self._intake.begin(topic, size, self._relayed[int(kind)])
-        return None
+        elif self._is_copy(topic, -1):
+            return None
+        publish = functools.partial(self._relay.publish, int(kind))
+        return route(self._handler, origin, topic, size, publish, refusal)
 
     def _reply_directly(self, qos: int, topic: str, payload: Payload) -> None:
-        if (
-            self._direct.connected
-            and not isinstance(payload, Spool)
-            and len(payload) <= DIRECT_BYTES
+        if self._direct.connected and not (
+            isinstance(payload, Spool) or len(payload) > DIRECT_BYTES
         ):
             self._direct.publish(topic, payload, qos)
         else:
             self._relay.publish(qos, topic, payload)
 
-    def _vouch(self) -> None:
+    def _confirm_pending(self) -> None:
         """Clients cannot tell which member has a job. They give up on those that none claims."""
-        for job_id, exchange in self._from_pool[0].jobs.items():
-            exchange.caller.send(topics.result_topic(exchange.node, job_id, pools.PENDING), b"")
-
-
-def _by_qos(
-    send: Callable[[int, str, Payload], None],
-    like: ReplyChannel | None = None,
-    *,
-    pooled: bool = False,
-) -> list[ReplyChannel]:
-    """They share their jobs, since a cancellation may come by another way than its job did."""
-    jobs, holds = (like.jobs, like.holds) if like else ({}, {})
-    sends = (functools.partial(send, qos) for qos in range(3))
-    return [ReplyChannel(each, None, pooled, jobs, holds, anonymous=True) for each in sends]
+        for context in self._pool.jobs.values():
+            context.header.reply(pools.PENDING, b"")
 
 
 def _goes_directly(workload: Workload) -> bool:
-    """Steps of a state must all take one way, so those that may be large take the relay's."""
+    """Steps of a state must all take one path, so those that may be large take the relay's."""
     config = workload.reservation.config
     values = total_values(workload.model.signature.inputs)
     may_be_large = config.image or values * _JSON_BYTES_PER_VALUE > DIRECT_BYTES

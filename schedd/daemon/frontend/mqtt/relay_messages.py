@@ -8,13 +8,13 @@ from schedd.transport.credentials import Credentials
 SETUP = "u"  # to the relay, first
 SKIP = "k"  # to the relay: the workloads whose small jobs the daemon hears for itself
 STATUS = "s"  # to the relay
-STATE = "t"  # to the daemon, on each change and as a sign of life
+STATE = "t"  # to the daemon, with a `State` as JSON: on each change and as a heartbeat
 RETAINED = "r"  # to the daemon, with the topic of a request that the broker replayed
-DOUBT = "d"  # to the daemon: a member of the pool may have lost jobs
+MEMBER_LOST = "d"  # to the daemon: a member of the pool may have lost jobs
 
 DIRECT_BYTES = 1024 * 1024  # the largest payload that the daemon hears for itself
 DIRECT_SUFFIX = ".critical"  # ends the id of the connection on which it does
-BEAT_S = 2
+HEARTBEAT_S = 2
 
 
 class RelaySetup(msgspec.Struct):

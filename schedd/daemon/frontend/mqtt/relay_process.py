@@ -7,9 +7,7 @@ no critical job, and the daemon takes the message from a socket at its own pace.
 import asyncio
 import contextlib
 import socket
-import sys
 
-import aiomqtt
 import msgspec
 import uvloop
 from paho.mqtt.client import MQTTMessage
@@ -18,13 +16,12 @@ from schedd.daemon.frontend.mqtt import relay_messages as kinds
 from schedd.daemon.frontend.mqtt.relay_messages import Announcement, RelaySetup, State
 from schedd.errors import Undeliverable
 from schedd.protocol import topics
-from schedd.system.logs import log_to_stderr
-from schedd.system.processes import begin_as_child
+from schedd.system.supervisor import begin_as_supervised
 from schedd.transport import frames
-from schedd.transport.mqtt import MqttConnection
+from schedd.transport.mqtt import MqttConnection, Will
 
 _OFFLINE = b'{"state":"offline"}'
-_LAST_WORDS_S = 0.1
+_LINGER_S = 0.1
 
 
 class _Member(msgspec.Struct):
@@ -34,7 +31,7 @@ class _Member(msgspec.Struct):
 class _Relay:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._links: dict[str, MqttConnection] = {}  # by the node or pool whose jobs each hears
+        self._connections: dict[str, MqttConnection] = {}  # by node or pool
         self._status_topics: dict[str, str] = {}
         self._skipped: set[str] = set()
         self._announcements: asyncio.Queue[Announcement] = asyncio.Queue()
@@ -43,14 +40,14 @@ class _Relay:
         closed, messages = asyncio.Event(), frames.Messages(self._from_daemon)
         frames.Connection(self._socket, messages.head, messages.body, closed.set, eager=True)
         async with asyncio.TaskGroup() as group:
-            chores = group.create_task(self._announce()), group.create_task(self._beat())
+            tasks = group.create_task(self._announce()), group.create_task(self._heartbeat())
             await closed.wait()
-            for chore in chores:
-                chore.cancel()
-        for name in self._links:
+            for task in tasks:
+                task.cancel()
+        for name in self._connections:
             self._publish_status(name, _OFFLINE)
-        await asyncio.sleep(_LAST_WORDS_S)
-        await asyncio.gather(*(link.close() for link in self._links.values()))
+        await asyncio.sleep(_LINGER_S)
+        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
 
     def _from_daemon(self, label: str, payload: bytes | bytearray) -> None:
         kind, topic = label[0], label[1:]
@@ -62,19 +59,19 @@ class _Relay:
             self._announcements.put_nowait(msgspec.msgpack.decode(payload, type=Announcement))
         else:
             with contextlib.suppress(Undeliverable):  # the limit fell since the daemon checked
-                self._links[topics.node_of(topic)].publish(topic, payload, int(kind))
+                self._connections[topics.node_of(topic)].publish(topic, payload, int(kind))
 
     def _set_up(self, setup: RelaySetup) -> None:
         self._setup, broker = setup, setup.credentials.broker()
 
         def connect(name: str, identifier: str, status_topic: str, first_filter: str) -> None:
-            will = aiomqtt.Will(status_topic, _OFFLINE, qos=1, retain=True)
+            will = Will(status_topic, _OFFLINE, qos=1, retain=True)
             self._status_topics[name] = status_topic
-            self._links[name] = link = MqttConnection(
+            self._connections[name] = connection = MqttConnection(
                 broker, identifier, [first_filter], self._from_broker, self._report,
                 qos=setup.qos, will=will,
             )  # fmt: skip
-            link.start()
+            connection.start()
 
         node, pool = setup.node, setup.pool
         connect(node, setup.identifier, topics.status_topic(node), topics.jobs_filter(node))
@@ -82,55 +79,50 @@ class _Relay:
             identifier = f"{setup.identifier}.pool"
             connect(pool, identifier, topics.member_topic(pool, node), topics.member_topic(pool))
 
-    def _from_broker(self, link: MqttConnection, message: MQTTMessage) -> None:
+    def _from_broker(self, connection: MqttConnection, message: MQTTMessage) -> None:
         topic, payload = message.topic, message.payload
         levels = topic.split("/", 4)
         if levels[2] == "status":
             if not payload or msgspec.json.decode(payload, type=_Member).state != "ready":
-                self._tell(kinds.DOUBT, b"")
+                self._send(kinds.MEMBER_LOST, b"")
         elif message.retain:
-            self._tell(kinds.RETAINED + topic[: topics.MAX_TOPIC_LENGTH], b"")
+            self._send(kinds.RETAINED + topic[: topics.MAX_TOPIC_LENGTH], b"")
         elif (
             len(payload) > kinds.DIRECT_BYTES
             or levels[1] != self._setup.node
             or not self._skipped.intersection(levels[3:4])
         ):
-            self._tell(f"{message.qos}{topic[: topics.MAX_TOPIC_LENGTH + 1]}", payload)
+            self._send(f"{message.qos}{topic[: topics.MAX_TOPIC_LENGTH + 1]}", payload)
 
-    def _tell(self, label: str, payload: bytes | bytearray) -> None:
+    def _send(self, label: str, payload: bytes | bytearray) -> None:
         """It waits for the daemon to read, so a flood backs up in the broker and not here."""
         with contextlib.suppress(OSError):  # the daemon has gone, and `run` is ending
             frames.send_whole(self._socket, label, payload)
 
     def _report(self) -> None:
-        links = self._links.values()
-        problem = next((link.problem for link in links if not link.connected), None)
-        state = State(problem, min(link.packet_limit for link in links))
-        self._tell(kinds.STATE, msgspec.msgpack.encode(state))
+        connections = self._connections.values()
+        problem = next((each.problem for each in connections if not each.connected), None)
+        state = State(problem, min(connection.packet_limit for connection in connections))
+        self._send(kinds.STATE + msgspec.json.encode(state).decode(), b"")
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            await asyncio.sleep(kinds.BEAT_S)
+            await asyncio.sleep(kinds.HEARTBEAT_S)
             self._report()
 
     async def _announce(self) -> None:
         while True:
-            news = await self._announcements.get()
-            self._publish_status(self._setup.node, news.status)
+            announcement = await self._announcements.get()
+            self._publish_status(self._setup.node, announcement.status)
             if pool := self._setup.pool:  # subscribed first, so that no job finds nobody there
-                shares = (topics.shared_jobs_filter(pool, name) for name in news.ready)
-                await self._links[pool].listen_to([topics.member_topic(pool), *shares])
-                self._publish_status(pool, news.status)
+                shares = (topics.shared_jobs_filter(pool, name) for name in announcement.ready)
+                await self._connections[pool].listen_to([topics.member_topic(pool), *shares])
+                self._publish_status(pool, announcement.status)
 
     def _publish_status(self, name: str, status: bytes) -> None:
-        self._links[name].publish(self._status_topics[name], status, qos=1, retain=True)
-
-
-async def _serve(descriptor: int) -> None:
-    await _Relay(socket.socket(fileno=descriptor)).run()
+        self._connections[name].publish(self._status_topics[name], status, qos=1, retain=True)
 
 
 if __name__ == "__main__":
-    begin_as_child()
-    log_to_stderr("relay")
-    uvloop.run(_serve(int(sys.argv[2])))
+    channel, _ = begin_as_supervised("relay")
+    uvloop.run(_Relay(channel).run())
