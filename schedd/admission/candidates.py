@@ -31,7 +31,7 @@ def admit_from(
     for name, workload in config.workloads.items():
         demands = []
         for partition in sorted(supply.capacities, key=lambda p: p != preferred.get(name)):
-            nearest = _nearest(known.get(name, ()), supply.ground(partition))
+            nearest = _nearest(known.get(name, ()), supply.profiled_on(partition))
             if profile := declared_profile(workload, supply.capacities[partition], nearest):
                 demands.append(Demand(name, workload, supply, partition, profile))
         if workload.critical and any(demand.profile.streams for demand in demands):
@@ -43,14 +43,14 @@ def admit_from(
     return admit(config, supply, options, unfit)
 
 
-def _nearest(profiles: Sequence[Profile], ground: ProfiledOn) -> Profile | None:
+def _nearest(profiles: Sequence[Profile], here: ProfiledOn) -> Profile | None:
     """A time on a CPU says nothing of a GPU, nor the other way round."""
     distances = [
-        ((p.ground.device != ground.device, abs(p.ground.units - ground.units)), index)
+        ((there.device != here.device, abs(there.units - here.units)), index)
         for index, p in enumerate(profiles)
-        if p.ground and (p.ground.device == CPU) == (ground.device == CPU)
+        if (there := p.profiled_on) and (there.device == CPU) == (here.device == CPU)
     ]
-    return profiles[min(distances)[1]].moved_to(ground) if distances else None
+    return profiles[min(distances)[1]].moved_to(here) if distances else None
 
 
 def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:

@@ -33,7 +33,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     """Times are the daemon's, from handing a job to the worker until its result is back."""
 
     origin: Literal["measured", "declared", "estimate"]
-    ground: ProfiledOn | None = None
+    profiled_on: ProfiledOn | None = msgspec.field(default=None, name="ground")  # as it is saved
     fingerprint: str = ""
     back_to_back: Times
     after_idle: Mapping[int, Times] = {}  # by the gap in ms
@@ -57,18 +57,18 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             met.append(self.contended)
         return Times(max(t.typical_ms for t in met), max(t.high_ms for t in met))
 
-    def moved_to(self, ground: ProfiledOn) -> "Profile":
+    def moved_to(self, there: ProfiledOn) -> "Profile":
         """Slowed by the larger of the losses in units and in bandwidth. No gain is assumed."""
-        here = self.ground
-        if here is None or (here.device, here.units) == (ground.device, ground.units):
+        here = self.profiled_on
+        if here is None or (here.device, here.units) == (there.device, there.units):
             return self
-        factor = max(1, here.units / ground.units)
-        if here.bandwidth_gbps and ground.bandwidth_gbps:
-            factor = max(factor, here.bandwidth_gbps / ground.bandwidth_gbps)
+        factor = max(1, here.units / there.units)
+        if here.bandwidth_gbps and there.bandwidth_gbps:
+            factor = max(factor, here.bandwidth_gbps / there.bandwidth_gbps)
         return replace(
             self,
             origin="estimate",
-            ground=ground,
+            profiled_on=there,
             back_to_back=self.back_to_back.times(factor),
             after_idle={gap: times.times(factor) for gap, times in self.after_idle.items()},
             contended=self.contended and self.contended.times(factor),

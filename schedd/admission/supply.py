@@ -36,7 +36,7 @@ class Supply:
     def partitions(self) -> dict[str, Partition]:
         return {name: capacity.partition for name, capacity in self.capacities.items()}
 
-    def ground(self, partition: str) -> ProfiledOn:
+    def profiled_on(self, partition: str) -> ProfiledOn:
         capacity = self.capacities[partition]
         bandwidth = capacity.pool.bandwidth_gbps
         return ProfiledOn(self.device_name, capacity.units, bandwidth.value if bandwidth else None)

@@ -144,7 +144,9 @@ def test_a_workload_without_any_profile_is_refused_not_guessed():
 
 def test_a_profile_from_elsewhere_is_slowed_and_marked():
     h100 = ProfiledOn("H100", 132, 3000)
-    profile = Profile(origin="measured", ground=h100, back_to_back=Times(1, 2), blocking_ms=0.1)
+    profile = Profile(
+        origin="measured", profiled_on=h100, back_to_back=Times(1, 2), blocking_ms=0.1
+    )
     assert profile.moved_to(h100) is profile
     moved = profile.moved_to(ProfiledOn("Thor", 20, 300))
     assert (moved.origin, moved.back_to_back, moved.blocking_ms) == ("estimate", Times(10, 20), 1)

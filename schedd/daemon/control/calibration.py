@@ -39,12 +39,14 @@ class Calibration:
         name, partition = workload.name, workload.partition
         critical = self._config.workloads[name].critical
         contended = [_CONTENDED] if critical and self._supply.neighbours(partition) else []
-        if profile.ground and (profile.after_idle or not critical):
+        if profile.profiled_on and (profile.after_idle or not critical):
             # A new layout may have given it neighbours.
             return await self._take(workload, profile, [] if profile.contended else contended)
 
         times = await self._profiler.back_to_back(workload)
-        profile = replace(profile, ground=self._supply.ground(partition), back_to_back=times)
+        profile = replace(
+            profile, profiled_on=self._supply.profiled_on(partition), back_to_back=times
+        )
         key, setting = await asyncio.to_thread(self._identify, workload)
         saved = await asyncio.to_thread(self._store.find, key, setting)
         if saved and not _still_true(saved, profile):
@@ -92,11 +94,11 @@ class Calibration:
         """The key and the setting that its profile is saved under. Blocks."""
         assert workload.model.execution is not None
         config, supply, partition = self._config, self._supply, workload.partition
-        ground, neighbours = supply.ground(partition), supply.neighbours(partition)
+        here, neighbours = supply.profiled_on(partition), supply.neighbours(partition)
         index = config.device.gpu_index
         return model_key(source_of(config, config.workloads[workload.name])), {
-            "device": ground.device,
-            "partition": [supply.partitions[partition].kind, ground.units],
+            "device": here.device,
+            "partition": [supply.partitions[partition].kind, here.units],
             "neighbours": sorted(supply.capacities[other].units for other in neighbours),
             "driver": supply.gpu and supply.gpu.driver_version,
             "power_mode": None if index is None else power_mode(index),

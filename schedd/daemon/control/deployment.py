@@ -64,9 +64,9 @@ class Deployment:
         )
         return workload.runs.typical_ns / 1e6 / solo.typical_ms
 
-    def _recompute(self, ledger: Schedulability) -> None:
-        self.uses = {name: ledger.uses(name) for name in self.admission.supply.capacities}
-        responses = [(demand, ledger.response(demand)) for demand in ledger.demands]
+    def _recompute(self, analysis: Schedulability) -> None:
+        self.uses = {name: analysis.uses(name) for name in self.admission.supply.capacities}
+        responses = [(demand, analysis.response(demand)) for demand in analysis.demands]
         self.predicted_ms = {d.name: response.total_ms for d, response in responses if response}
         self.violations = {
             d.name: late for d, response in responses if (late := lateness(d, response))

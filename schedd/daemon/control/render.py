@@ -15,16 +15,17 @@ _SCALED = "ESTIMATE, scaled from elsewhere"
 
 
 def as_json(admission: Admission) -> dict[str, Any]:
-    config, ledger = admission.config, admission.ledger
+    config, analysis = admission.config, admission.ledger
     partitions = {
         name: {
             "kind": capacity.partition.kind,
             "cores" if capacity.partition.cores else "sms": capacity.units,
             "policy": config.policy_name(name),
             "isolates": capacity.partition.isolates,
-            "spare_bandwidth_gbps": ledger.spare_gbps(name),
+            "spare_bandwidth_gbps": analysis.spare_gbps(name),
             "budgets": {
-                use.budget: {**use._asdict(), "terms": dict(use.terms)} for use in ledger.uses(name)
+                use.budget: {**use._asdict(), "terms": dict(use.terms)}
+                for use in analysis.uses(name)
             },
         }
         for name, capacity in admission.supply.capacities.items()
@@ -34,7 +35,7 @@ def as_json(admission: Admission) -> dict[str, Any]:
         if refusal := admission.refused.get(name):
             return {"admitted": False, "reason": refusal.reason, "ways_out": refusal.suggestions}
         demand = admission.admitted[name]
-        response = ledger.response(demand)
+        response = analysis.response(demand)
         return {
             "admitted": True,
             "partition": demand.partition,
@@ -54,7 +55,7 @@ def as_json(admission: Admission) -> dict[str, Any]:
 
 
 def as_text(admission: Admission) -> Iterator[str]:
-    config, ledger = admission.config, admission.ledger
+    config, analysis = admission.config, admission.ledger
     yield f"{admission.supply.device_name}, headroom {config.admission.headroom:.0%}"
     for name, capacity in admission.supply.capacities.items():
         partition = capacity.partition
@@ -66,7 +67,7 @@ def as_text(admission: Admission) -> Iterator[str]:
         ]
         yield f"\npartition {name}: {'; '.join(facts)}"
         pooled = ("bandwidth", "memory") if admission.supply.neighbours(name) else ()
-        for use in ledger.uses(name):
+        for use in analysis.uses(name):
             yield _bar(use) + (", shared" if use.budget in pooled else "")
     for name, workload in config.workloads.items():
         if refusal := admission.refused.get(name):
@@ -78,12 +79,12 @@ def as_text(admission: Admission) -> Iterator[str]:
         yield from _by_origin(demand)
         if workload.rate_hz and not workload.critical:
             yield '  its rate_hz is not promised without class = "critical"'
-        if response := ledger.response(demand):
+        if response := analysis.response(demand):
             yield f"  worst latency {explain(response)}, due in {workload.deadline_ms:g} ms"
         elif workload.critical:
             yield f"  the {config.policy_name(demand.partition)} policy promises no latency"
         elif caps := [
-            n for n in (workload.bandwidth_gbps, ledger.spare_gbps(demand.partition)) if n
+            n for n in (workload.bandwidth_gbps, analysis.spare_gbps(demand.partition)) if n
         ]:
             yield f"  may use {min(caps):.4g} GB/s"
 
@@ -100,7 +101,7 @@ def _costs(demand: Demand) -> dict[str, tuple[str, str]]:
     profile, config, gpu = demand.profile, demand.config, demand.supply.gpu
     usual: str = _SCALED if profile.origin == "estimate" else profile.origin
     if config.profile:  # the figures that it leaves out
-        usual = "profiled" if profile.ground else "assumed"
+        usual = "profiled" if profile.profiled_on else "assumed"
 
     def origin(key: str, otherwise: str = usual) -> str:
         return "declared" if getattr(config.profile or config, key, None) else otherwise
@@ -120,14 +121,14 @@ def _costs(demand: Demand) -> dict[str, tuple[str, str]]:
         costs["blocking_ms"] = found, f"pauses in {profile.blocking_ms:.3g} ms"
     else:
         costs["blocking_ms"] = usual, "cannot pause"
-    memory = origin("memory_mib", usual if profile.ground else "assumed")
+    memory = origin("memory_mib", usual if profile.profiled_on else "assumed")
     costs["memory_mib"] = memory, f"{profile.memory_bytes / MIB:,.0f} MiB of memory"
     if profile.context_bytes == CONTEXT_BYTES:
         costs["context_mib"] = "assumed", f"{CONTEXT_BYTES // MIB} MiB for its context"
     if profile.off_chip_bytes:
         traffic = f"{profile.off_chip_bytes / MIB:,.1f} MiB off chip"
         costs["traffic_mib"] = origin("traffic_mib", "estimated"), traffic
-    elif config.model and not profile.ground:
+    elif config.model and not profile.profiled_on:
         costs["traffic_mib"] = "assumed", "no traffic off chip"
     if profile.flops:
         costs["gflop"] = origin("gflop", "estimated"), f"{profile.flops / 1e9:.3g} GFLOP"
