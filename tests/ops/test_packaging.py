@@ -93,7 +93,8 @@ def test_the_base_install_works_without_any_framework(dist, metadata):
         return subprocess.run(command, cwd=dist, capture_output=True, text=True)
 
     planned = run("plan", ROOT / "configs/thor.toml", "--record", "thor")
-    assert (planned.returncode, planned.stderr) == (0, "")
+    note = "No model is loaded, so plan again on the device before you rely on this\n"
+    assert (planned.returncode, planned.stderr) == (0, note)
     demo = run("demo")
     assert demo.returncode == 1
     assert demo.stderr.startswith("error: ") and "demo" in demo.stderr
