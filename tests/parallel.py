@@ -9,10 +9,14 @@ TAKE_THE_GPU_LOCK = ("tests/cli/", "tests/devices/")
 # These start first, so that the run does not end with one process at work.
 SLOWEST = (
     *TAKE_THE_GPU_LOCK,
-    "tests/trials/",
+    "tests/daemon/test_varied_models.py",
+    "tests/daemon/workers/",
+    "tests/daemon/control/",
+    "tests/ops/",
     "tests/worker/",
+    "tests/trials/",
     "tests/daemon/",
-    "tests/scheduler/",
+    "tests/runtimes/",
 )
 
 
@@ -21,6 +25,7 @@ def pytest_configure(config):
         # Best-effort CPU workers run as SCHED_IDLE, so another process's tests would starve them.
         # Linux shares the cores out among sessions first: see "autogroup" in sched(7).
         os.setsid()
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or PyTorch's idle threads spin
 
 
 def pytest_collection_modifyitems(config, items):
