@@ -17,9 +17,9 @@ def main() -> None:
     with BlockingClient("unix://", name="renderer", timeout_s=PERIOD_S) as client:
         for number in itertools.count():
             try:
-                with client.hold("render") as turn:
+                with client.hold("render") as grant:
                     draw()
-                print(f"frame {number}: drawn in a turn of {turn.hold_ms:g} ms", flush=True)
+                print(f"frame {number}: drawn in a turn of {grant.hold_ms:g} ms", flush=True)
             except (JobError, Unavailable) as error:
                 # Drawing anyway would take the GPU from work that was promised it.
                 print(f"frame {number}: skipped: {error}", flush=True)

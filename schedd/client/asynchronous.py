@@ -8,19 +8,19 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 
 from schedd.client.calls import CallArgs, Encoding, RequestCodec
 from schedd.client.forks import after_fork
-from schedd.client.results import JobError, Result, Unavailable
+from schedd.client.request import Acquire, Request
+from schedd.client.results import Result, Unavailable
 from schedd.client.session import Session
 from schedd.client.shared import SharedTensors
 from schedd.client.streams import Stream
 from schedd.client.transports import MqttTransport, Transport, UnixTransport
 from schedd.protocol.hold_encoding import Grant
-from schedd.protocol.messages import Bytes
+from schedd.protocol.messages import Bytes, Success
 from schedd.protocol.status import Status
 from schedd.protocol.topics import JobId
 from schedd.system.descriptors import reserve_descriptors
@@ -74,8 +74,9 @@ class Client:
         self._window, self._qos, self._on_reply = window, qos, on_reply
         reserve_descriptors()  # each job in flight may open one
         self._shared = SharedTensors(self.node, self.name, proves=self._broker is not None)
-        self._calls = RequestCodec(self.node, self.name, self._shared)
+        self._codec = RequestCodec(self.node, self.name, self._shared)
         self._session = self._new_session()
+        self._acquire: Acquire | None = None  # `BlockingClient`'s, for jobs that have one reply
         after_fork(self, Client._leave_parent)
 
     async def __aenter__(self) -> Self:
@@ -135,8 +136,11 @@ class Client:
 
         The encoding is `shm` if an input comes from `shared_array`, and else `tensors`.
         """
-        wish = CallArgs(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
-        return await self._run(wish, timeout_s or self.timeout_s)
+        given, timeout_s = {**inputs, **named_inputs}, timeout_s or self.timeout_s
+        args = CallArgs(workload, given, deadline_ms, timeout_s, reset, encoding)
+        return Result(
+            await Request(args, self._codec, self._session).outcome(Success, self._acquire)
+        )
 
     async def infer_image(
         self,
@@ -149,8 +153,11 @@ class Client:
         reset: bool = False,
     ) -> Result:
         """Runs one job on the bytes of a JPEG or PNG file, which the daemon decodes."""
-        wish = CallArgs(workload, {}, deadline_ms, reset, "image", file=file)
-        return await self._run(wish, timeout_s or self.timeout_s)
+        timeout_s = timeout_s or self.timeout_s
+        args = CallArgs(workload, {}, deadline_ms, timeout_s, reset, "image", file=file)
+        return Result(
+            await Request(args, self._codec, self._session).outcome(Success, self._acquire)
+        )
 
     def stream(
         self,
@@ -167,57 +174,41 @@ class Client:
 
         The timeout is for each part.
         """
-        given = {**inputs, **named_inputs}
-        wish = CallArgs(workload, given, deadline_ms, encoding=encoding, streams=True)
-        return Stream(self._session, self._calls, wish, timeout_s or self.timeout_s)
+        given, timeout_s = {**inputs, **named_inputs}, timeout_s or self.timeout_s
+        args = CallArgs(workload, given, deadline_ms, timeout_s, encoding=encoding, streams=True)
+        return Stream(Request(args, self._codec, self._session))
 
     @contextlib.asynccontextmanager
     async def hold(
         self, workload: str, *, deadline_ms: float | None = None, timeout_s: float | None = None
     ) -> AsyncIterator[Grant]:
-        """Waits for an external workload's turn, and keeps less urgent work paused in the block."""
-        session, timeout_s = self._session, timeout_s or self.timeout_s
-        wish = CallArgs(workload, {}, deadline_ms, encoding="hold")
-        await session.wait_for_room(timeout_s, wish.began)
-        call, refused = self._calls.make(wish, session.status, session.pooled), False
+        """Waits for an external workload's lease. Less urgent work stays paused in the block."""
+        args = CallArgs(workload, {}, deadline_ms, timeout_s or self.timeout_s, encoding="hold")
+        request = Request(args, self._codec, self._session)
         try:
-            try:
-                encoding, reply = await session.exchange(call, timeout_s, wish.began)
-                if encoding != "hold":
-                    self._calls.read(call, encoding, reply)
-            except JobError:
-                refused = True
-                raise
-            yield msgspec.json.decode(reply, type=Grant)
+            yield await request.outcome(Grant)
         finally:
-            if not refused:  # after a timeout too, since the turn might yet come
-                session.send(call.job, "release")
-
-    async def _run(self, wish: CallArgs, timeout_s: float) -> Result:
-        session, calls = self._session, self._calls
-        await session.wait_for_room(timeout_s, wish.began)
-        with calls.make(wish, session.status, session.pooled) as call:
-            return calls.read_whole(call, *await session.exchange(call, timeout_s, wish.began))
+            request.release_lease()
 
     def _new_session(self) -> Session:
-        way: Transport
+        transport: Transport
         self._socket: UnixTransport | None = None
-        token = self._calls.token
+        token = self._codec.token
         if self._broker:
-            way = MqttTransport(self._broker, self.node, self.name, token, self._qos)
+            transport = MqttTransport(self._broker, self.node, self.name, token, self._qos)
         else:
-            way = self._socket = UnixTransport(self._url, self.node)
-        return Session(way, self.node, token, self._window, self._follow, self._on_reply)
+            transport = self._socket = UnixTransport(self._url, self.node)
+        return Session(transport, self.node, token, self._window, self._on_status, self._on_reply)
 
     def _leave_parent(self) -> None:
         """A forked child has job ids, connections and states of its own."""
         parents = self._session
         self._shared.leave_parent()
-        self._calls.renew(apart=parents.started)
+        self._codec.renew(apart=parents.started)
         self._session = self._new_session()
         self._session.succeed(parents)
 
-    def _follow(self, status: Status) -> None:
+    def _on_status(self, status: Status) -> None:
         if self._socket and self._socket.path:
             self._shared.share_like(self._socket.path)
         elif status.socket:

@@ -1,32 +1,32 @@
 """The client for programs without asyncio: `Client`, on an event loop in a thread of its own.
 
-On the local socket a job skips that thread: the caller's own sends it and waits for it.
+A job is `Client`'s own coroutine, started on the caller's thread. On the local socket its channel
+blocks, so it ends there too. Through a broker it moves to the loop's thread.
 """
 
 import asyncio
 import contextlib
+import functools
 import queue
 import ssl
 import threading
 from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 import numpy.typing as npt
 import uvloop
 
 from schedd.client.asynchronous import Client
-from schedd.client.calls import Call, CallArgs, Encoding
 from schedd.client.connections import ConnectionPool
 from schedd.client.forks import after_fork
-from schedd.client.results import Result
-from schedd.client.session import Reply
+from schedd.client.request import Channel
 from schedd.protocol.hold_encoding import Grant
-from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
 from schedd.protocol.topics import JobId
 from schedd.tensors import Array
 
 Value = TypeVar("Value")
+Params = ParamSpec("Params")
 
 
 class _Options(TypedDict, total=False):
@@ -39,6 +39,21 @@ class _Options(TypedDict, total=False):
     password: str | None
     tls: ssl.SSLContext | None
     on_reply: Callable[[JobId], None] | None
+
+
+def _blocking(
+    method: Callable[Concatenate[Client, Params], Coroutine[Any, Any, Value]],
+) -> Callable[Concatenate["BlockingClient", Params], Value]:
+    @functools.wraps(method)
+    def run(self: "BlockingClient", /, *args: Params.args, **kwargs: Params.kwargs) -> Value:
+        job = method(self._client, *args, **kwargs)
+        try:
+            job.send(None)
+        except StopIteration as returned:
+            return returned.value  # type: ignore[no-any-return]
+        return self._wait(job)
+
+    return run
 
 
 class BlockingClient:
@@ -56,8 +71,8 @@ class BlockingClient:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lines:
-            self._lines.close()
+        if self._pool:
+            self._pool.close()
         loop = self._get_loop()
         self._wait(self._client.__aexit__())
         self._wait(loop.shutdown_asyncgens())
@@ -84,33 +99,8 @@ class BlockingClient:
     def shared_array(self, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
         return self._client.shared_array(shape, dtype)
 
-    def infer(
-        self,
-        workload: str,
-        inputs: Mapping[str, npt.ArrayLike] = {},
-        /,
-        *,
-        deadline_ms: float | None = None,
-        timeout_s: float | None = None,
-        encoding: Encoding | None = None,
-        reset: bool = False,
-        **named_inputs: npt.ArrayLike,
-    ) -> Result:
-        wish = CallArgs(workload, {**inputs, **named_inputs}, deadline_ms, reset, encoding)
-        return self._run(wish, timeout_s or self._client.timeout_s)
-
-    def infer_image(
-        self,
-        workload: str,
-        file: Bytes | memoryview,
-        /,
-        *,
-        deadline_ms: float | None = None,
-        timeout_s: float | None = None,
-        reset: bool = False,
-    ) -> Result:
-        wish = CallArgs(workload, {}, deadline_ms, reset, "image", file=file)
-        return self._run(wish, timeout_s or self._client.timeout_s)
+    infer = _blocking(Client.infer)
+    infer_image = _blocking(Client.infer_image)
 
     def stream(
         self, workload: str, inputs: Mapping[str, Any] = {}, /, **keywords: Any
@@ -137,26 +127,14 @@ class BlockingClient:
         finally:
             self._wait(held.__aexit__(None, None, None))
 
-    def _run(self, wish: CallArgs, timeout_s: float) -> Result:
-        """The call is made and ended on this thread, so it is over even if Ctrl-C ends the wait."""
-        session, calls = self._client._session, self._client._calls
-        if not session.serving:
-            self._wait(session.wait_for_room(timeout_s, wish.began))
-        exchange = self._lines.exchange if self._lines else self._exchange_on_loop
-        with calls.make(wish, session.status, session.pooled) as call:
-            return calls.read_whole(call, *exchange(call, timeout_s, wish.began))
-
-    def _exchange_on_loop(self, call: Call, timeout_s: float, began: float) -> Reply:
-        async def exchange() -> Reply:
-            await session.wait_for_room(timeout_s, began)
-            return await session.exchange(call, timeout_s, began)
-
-        session = self._client._session
-        return self._wait(exchange())
+    async def _acquire_on_loop(self, give_up: float) -> Channel:
+        await asyncio.sleep(0)  # the job's first suspension, after which the loop runs it
+        return await self._client._session.acquire(give_up)
 
     def _begin(self) -> None:
-        way = self._client._socket
-        self._lines = way and ConnectionPool(way, self._client._session)
+        client = self._client
+        self._pool = client._socket and ConnectionPool(client._socket, client._session, self._wait)
+        client._acquire = self._pool.acquire if self._pool else self._acquire_on_loop
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
 
@@ -178,10 +156,15 @@ class BlockingClient:
             tasks.append(loop.create_task(coroutine))
             tasks[0].add_done_callback(ended.put)
 
+        def cancel() -> None:
+            tasks[0].cancel()
+            tasks[0].add_done_callback(ended.put)  # the first may have been taken already
+
         loop.call_soon_threadsafe(start)
         try:
             task = ended.get()
-        except BaseException:  # Ctrl-C
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        except BaseException:  # Ctrl-C: the job must be over before the caller reuses its inputs
+            loop.call_soon_threadsafe(cancel)
+            ended.get()
             raise
         return task.result()

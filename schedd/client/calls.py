@@ -1,22 +1,21 @@
-"""Makes a call's message and reads its reply, whichever way they travel. Any thread may use it."""
+"""Makes a call's message and reads its reply, on either transport. Any thread may use it."""
 
 import itertools
 import os
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 from urllib.parse import urlencode
 
 import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from schedd.client.pool import check_served
-from schedd.client.results import JobRefused, Result, error_for
+from schedd.client.results import JobRefused, error_for
 from schedd.client.shared import Scratch, SharedTensors
-from schedd.protocol import json_encoding, shm_encoding, tensors_encoding
+from schedd.protocol import json_encoding, pools, shm_encoding, tensors_encoding
+from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import (
     Bytes,
     Failure,
@@ -32,6 +31,7 @@ from schedd.tensors import DTYPES, Array, TensorSpec
 from schedd.transport.addresses import check_name
 
 Encoding: TypeAlias = Literal["tensors", "shm", "json"]
+Answer: TypeAlias = Success | json_encoding.Part | Grant
 
 
 class _Kind(msgspec.Struct):
@@ -39,44 +39,38 @@ class _Kind(msgspec.Struct):
 
 
 _KIND = msgspec.json.Decoder(_Kind)
+_DTYPES = frozenset(map(np.dtype, DTYPES))
 
 
-@dataclass(slots=True)
-class CallArgs:
+class SegmentRemoved(Exception):
+    """The job was refused unread, for want of a segment. It can be made again without that one."""
+
+
+class CallArgs(msgspec.Struct):
     """What the caller asked for, with the time at which it did."""
 
     workload: str
     inputs: Mapping[str, Any]
     deadline_ms: float | None
+    timeout_s: float
     reset: bool = False
     encoding: Encoding | Literal["image", "hold"] | None = None
     streams: bool = False
     file: Bytes | memoryview = b""
-    sent_ns: int = 0
-    began: float = 0
-
-    def __post_init__(self) -> None:
-        self.sent_ns = time.monotonic_ns()
-        self.began = self.sent_ns / 1e9
+    checks_segments: bool = False  # that they still exist, at the cost of a system call each
+    sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
-@dataclass(slots=True)
-class Call:
-    """Use it in `with`, and leave that before the caller may touch its inputs again."""
+class Call(msgspec.Struct):
+    """A job's message, and what must last until its outcome."""
 
     job: JobId
     encoding: str
     payload: Bytes
-    scratch: Scratch | None = None  # until the job has an outcome
-    inputs: object = None  # shared arrays must outlive the job
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        # A job that runs after this has nowhere to put its result, so it moves no state.
-        if self.scratch:
-            self.scratch.remove()
+    scratch: Scratch | None = None
+    inputs: Mapping[str, Array] | None = None  # shared arrays must outlive the job
+    checked: bool = False
+    outcome: Literal["ok", "error"] | None = None
 
 
 class RequestCodec:
@@ -96,23 +90,23 @@ class RequestCodec:
     def all_jobs(self, workload: str) -> JobId:
         return JobId(workload, self._name, f"{self._start}*")
 
-    def make(self, wish: CallArgs, status: Status | None, pooled: bool = False) -> Call:
-        name, encoding = wish.workload, wish.encoding
+    def make(self, args: CallArgs, status: Status | None, pooled: bool = False) -> Call:
+        name, encoding = args.workload, args.encoding
         if pooled and status:
-            check_served(status, name, encoding)
+            _check_pool_serves(status, name, encoding)
             encoding = encoding or "tensors"
         served = status and status.workloads.get(name)
         if not served:
             check_name(name)
-        elif served.ready and served.streams != wish.streams:
+        elif served.ready and served.streams != args.streams:
             does, use = ("streams", "stream") if served.streams else ("does not stream", "infer")
-            raise _bad_input(f"{name} {does}: call {use}()")
+            raise bad_input(f"{name} {does}: call {use}()")
         job = JobId(name, self._name, f"{self._start}{next(self._numbers)}")
         options = Options(
-            deadline_ms=None if wish.deadline_ms is None else max(float(wish.deadline_ms), 0.0),
-            sent_ns=wish.sent_ns,
+            deadline_ms=None if args.deadline_ms is None else max(float(args.deadline_ms), 0.0),
+            sent_ns=args.sent_ns,
             boot_id=boot_id(),
-            reset=bool(wish.reset),
+            reset=bool(args.reset),
             continues=name in self._stepped,
             session=self.token,
             inherit=self._inherit,
@@ -120,29 +114,34 @@ class RequestCodec:
         if encoding == "hold":
             return Call(job, encoding, msgspec.json.encode(options))
         if encoding == "image":
-            return Call(job, f"image?{urlencode(options_as_text(options))}", bytes(wish.file))
+            return Call(job, f"image?{urlencode(options_as_text(options))}", bytes(args.file))
 
-        params = {}
-        if wish.streams:
-            tensors = served.inputs if served else {}
-            params = {
-                key: _as_param(key, v) for key, v in wish.inputs.items() if key not in tensors
-            }
-        arrays = {key: _as_array(key, v) for key, v in wish.inputs.items() if key not in params}
-        handles = self._shared.handles_of(arrays) if encoding in (None, "shm") else {}
+        params, arrays = {}, {}
+        tensors = served.inputs if served else {}
+        for key, value in args.inputs.items():
+            if args.streams and key not in tensors:
+                params[key] = _as_param(key, value)
+            else:
+                arrays[key] = _as_array(key, value)
+        # A step that was sent again could fall behind the next, so it is checked beforehand.
+        check = args.checks_segments or args.streams or not served or served.stateful
+        handles = self._shared.handles_of(arrays, check) if encoding in (None, "shm") else {}
         if handles or encoding == "shm":
-            scratch, outputs = self._shared.stage(arrays, handles)
+            scratch, outputs = self._shared.stage(arrays, handles, check)
             payload = shm_encoding.encode_request(handles, outputs, options, params)
             if scratch.proof:
                 proof = shm_encoding.proof_of(job_topic(self._node, job, "shm"), payload)
                 os.pwrite(scratch.proof.descriptor, proof, 0)
-            return Call(job, "shm", payload, scratch, arrays)
+            return Call(job, "shm", payload, scratch, arrays, check)
         if encoding == "json" or not (encoding or arrays):
             return Call(job, "json", json_encoding.encode_request(arrays, options, params))
         return Call(job, "tensors", tensors_encoding.encode_request(arrays, options, params))
 
-    def read(self, call: Call, encoding: str, payload: Bytes) -> Success | json_encoding.Part:
+    def read(self, call: Call, encoding: str, payload: Bytes) -> Answer:
         """Raises any outcome other than ok."""
+        if encoding == "hold":
+            self._end(call, "ok")
+            return msgspec.json.decode(payload, type=Grant)
         if encoding == "shm":
             assert call.scratch is not None
             success = shm_encoding.decode_reply(payload, call.scratch.segment.descriptor)
@@ -158,32 +157,50 @@ class RequestCodec:
                 self._stepped.discard(call.job.workload)
             if call.scratch and call.scratch.proof:  # not used up, if the job was refused unread
                 os.pwrite(call.scratch.proof.descriptor, b"\0", 0)
-            self._end(call)
-            raise error_for(failure)
+            resend = failure.reason == Reason.BAD_INPUT and self._lacks_segment(call)
+            self._end(call, "error")
+            raise SegmentRemoved if resend else error_for(failure)
         if success.timing.step is not None:
             self._stepped.add(call.job.workload)
-        self._end(call)
+        self._end(call, "ok")
         return success
 
-    def read_whole(self, call: Call, encoding: str, payload: Bytes) -> Result:
-        if isinstance(success := self.read(call, encoding, payload), Success):
-            return Result(success)
-        raise _bad_input(f"{call.job.workload} streams: call stream()")
+    def _lacks_segment(self, call: Call) -> bool:
+        if call.checked or not call.scratch:
+            return False
+        return not (call.scratch.exists and self._shared.all_exist(call.inputs or {}))
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: Call, outcome: Literal["ok", "error"]) -> None:
+        call.outcome = outcome
         if call.scratch and call.job.job.startswith(self._start):  # not a forked parent's
-            self._shared.give_back(call.scratch)
+            self._shared.recycle(call.scratch)
             call.scratch = None
 
 
-def _bad_input(detail: str) -> JobRefused:
+def bad_input(detail: str) -> JobRefused:
     return JobRefused("refused", Reason.BAD_INPUT, detail)
+
+
+def _check_pool_serves(pool: Status, workload: str, encoding: str | None) -> None:
+    """No member hears a job for a workload that none serves, so none would refuse it."""
+    served = pool.workloads.get(workload)
+    if served is None:
+        detail = f"expected a workload ({', '.join(pool.workloads)}); got {workload!r}"
+        raise JobRefused("refused", Reason.UNKNOWN_WORKLOAD, detail)
+    if why := pools.why_not_pooled(
+        encoding or "", stateful=served.stateful, streams=served.streams
+    ):
+        raise bad_input(why)
+    if not served.ready:
+        reason = Reason.DRAINING if pool.state == "draining" else Reason.NOT_READY
+        raise JobRefused("refused", reason, f"no member of the pool serves {workload} now")
 
 
 def _as_array(name: str, value: npt.ArrayLike) -> Array:
     array = np.asarray(value)
-    if (spec := TensorSpec.of(array)).dtype not in DTYPES:
-        raise _bad_input(f"input {name!r}: expected one of {', '.join(DTYPES)}; got {spec}")
+    if array.dtype not in _DTYPES:
+        spec = TensorSpec.of(array)
+        raise bad_input(f"input {name!r}: expected one of {', '.join(DTYPES)}; got {spec}")
     return array
 
 
@@ -192,4 +209,4 @@ def _as_param(name: str, value: object) -> object:
         plain = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
         return msgspec.Raw(msgspec.json.encode(plain))
     except (TypeError, ValueError) as error:
-        raise _bad_input(f"parameter {name!r} cannot be sent as JSON: {error}") from None
+        raise bad_input(f"parameter {name!r} cannot be sent as JSON: {error}") from None

@@ -17,10 +17,10 @@ def after_fork(owner: Owner, action: Callable[[Owner], None]) -> None:
 
 def keep_from_children(sock: socket.socket) -> None:
     """A child must not use it, nor keep it open, or the other end would miss the parent's end."""
-    after_fork(sock, _let_go)
+    after_fork(sock, _disconnect)
 
 
-def _let_go(sock: socket.socket) -> None:
+def _disconnect(sock: socket.socket) -> None:
     """The number stays taken, since inherited objects may yet write to it or close it."""
     if sock.fileno() >= 0:
         with socket.socket(socket.AF_UNIX) as unconnected:

@@ -3,36 +3,37 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Literal, Self, TypeAlias
 
 import msgspec
 
-from schedd.client.calls import Call
-from schedd.client.results import JobRefused, Unavailable
+from schedd.client.results import Unavailable
 from schedd.client.transports import Transport
-from schedd.errors import Undeliverable
-from schedd.protocol import json_encoding, pools, topics
-from schedd.protocol.messages import Bytes, Reason
+from schedd.protocol import pools, topics
+from schedd.protocol.json_encoding import is_part
+from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
 from schedd.protocol.topics import JobId
 
 Reply: TypeAlias = tuple[str, Bytes]  # an encoding and a payload
 _MAX_UNREAD_BYTES = 64 * 1024 * 1024
-_BRIEF_MS = 2
+_SHORT_JOB_MS = 2
 _POLL_SPARE_MS = 0.5
 
 
 class Inbox:
     """One job's replies, in order. An error comes after those that came before it."""
 
-    __slots__ = ("_error", "_nbytes", "_replies", "_waiter")
+    __slots__ = ("_error", "_nbytes", "_replies", "job", "ready", "waiter")
 
-    def __init__(self) -> None:
+    def __init__(self, job: JobId) -> None:
+        self.job = job
+        self.ready = False  # `take` may be called
+        self.waiter: asyncio.Future[None] | None = None
         self._replies: deque[Reply] = deque()
         self._nbytes = 0
         self._error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
 
     def put(self, reply: Reply) -> None:
         if self._nbytes > _MAX_UNREAD_BYTES:
@@ -46,29 +47,27 @@ class Inbox:
         self._error = self._error or error
         self._wake()
 
-    def wait(self) -> asyncio.Future[None] | None:
-        """None if `take` can be called at once."""
-        if self._replies or self._error:
-            return None
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
     def take(self) -> Reply:
         if not self._replies:
             assert self._error is not None
             raise self._error
-        self._nbytes -= len(self._replies[0][1])
-        return self._replies.popleft()
+        reply = self._replies.popleft()
+        self._nbytes -= len(reply[1])
+        self.ready = bool(self._replies or self._error)
+        return reply
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self.ready = True
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
 
 
 class Session:
+    """It is also the `Channel` that all the jobs of its event loop share."""
+
     def __init__(
         self,
-        way: Transport,
+        transport: Transport,
         node: str,
         token: str,
         window: int,
@@ -76,18 +75,18 @@ class Session:
         on_reply: Callable[[JobId], None] | None,
     ) -> None:
         """`token` starts the id of each of its jobs."""
-        self.on_reply, self._token = on_reply, token
-        self.way, self.node, self.window, self._on_status = way, node, window, on_status
-        self.inboxes: dict[JobId, Inbox] = {}
+        self._on_status, self._on_reply, self._token = on_status, on_reply, token
+        self.transport, self.node, self.window = transport, node, window
+        self.inboxes: dict[str, Inbox] = {}
         self.status: Status | None = None
         self.serving = False  # a daemon is there that answers
-        self.poll_s: dict[str, float] = {}  # how soon a brief job on a GPU is back
+        self.poll_s: dict[str, float] = {}  # how soon a short job on a GPU is back
         self.pooled = False
         self._own_status: Status | None = None
         self._members: dict[str, Status] = {}
-        self._doubts: deque[set[JobId]] = deque()  # jobs that no member has claimed yet
+        self._unconfirmed: deque[set[str]] = deque()  # jobs that no member has claimed yet
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._in_line = 0
+        self._waiting = 0
         self._closed = False
 
     @property
@@ -97,19 +96,19 @@ class Session:
     def start(self) -> None:
         self._closed, self._loop = False, asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self._line = asyncio.Lock()  # it is fair, so calls that wait keep their order
-        self.way.start(self._receive, self._relink)
+        self._queue = asyncio.Lock()  # it is fair, so calls that wait keep their order
+        self.transport.start(self._receive, self._on_connection_change)
 
     def succeed(self, parents: "Session") -> None:
         """In a forked child, where the parent's must send nothing more."""
         self.status, self._closed, parents._closed = parents.status, parents._closed, True
 
     async def close(self) -> None:
-        for job in self.inboxes:
-            self.cancel(job)
+        for inbox in self.inboxes.values():
+            self._cancel(inbox.job)
         self._closed = True
         if self.started:
-            await self.way.close()
+            await self.transport.close()
             self._update()
 
     async def until(self, condition: Callable[[Status], bool], timeout_s: float) -> Status:
@@ -120,67 +119,56 @@ class Session:
         except TimeoutError:
             raise self.timed_out(timeout_s) from None
 
-    async def wait_for_room(self, timeout_s: float, began: float) -> None:
-        """The caller must open its job before it next yields."""
-        if not self._in_line and self._has_room():
-            return
-        self._start_if_needed()
-        self._in_line += 1
+    async def acquire(self, give_up: float) -> Self:
+        """Waits for room in the window. The caller must add its inbox before it next yields."""
+        if self._waiting or not self._has_room():
+            self._start_if_needed()
+            self._waiting += 1
+            try:
+                async with asyncio.timeout(give_up - time.monotonic()), self._queue:
+                    await self._until(lambda _: self._has_room())
+            finally:
+                self._waiting -= 1
+        return self
+
+    async def send(self, topic: str, payload: Bytes, give_up: float) -> bool:
+        return self.transport.send(topic, payload)
+
+    async def wait(self, inbox: Inbox, give_up: float, poll_s: float) -> None:
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        waiter = inbox.waiter = loop.create_future()
+        timer = loop.call_later(give_up - now, inbox.fail, TimeoutError())
+        if poll_s:
+            _busy_poll(waiter, now + poll_s)
         try:
-            async with asyncio.timeout(began + timeout_s - time.monotonic()), self._line:
-                await self._until(lambda _: self._has_room())
-        except TimeoutError:
-            raise self.timed_out(timeout_s) from None
+            await waiter
         finally:
-            self._in_line -= 1
+            timer.cancel()
 
-    async def exchange(self, call: Call, timeout_s: float, began: float) -> Reply:
-        """Sends a job and waits for its outcome. Giving up cancels it."""
-        inbox = self.open(call)
-        poll_s = self.poll_s.get(call.job.workload, 0) if self.way.is_local else 0
-        try:
-            return await self.receive(inbox, timeout_s, began, poll_s)
-        except BaseException:
-            self.cancel(call.job)
-            raise
-        finally:
-            self.forget(call.job)
-
-    def send(self, job: JobId, encoding: str, payload: Bytes = b"") -> None:
-        try:
-            if not self._closed:
-                self.way.send(topics.job_topic(self.node, job, encoding), payload)
-        except Undeliverable as error:
-            raise JobRefused("refused", Reason.BAD_INPUT, str(error)) from None
-
-    def cancel(self, job: JobId) -> None:
-        if not self.pooled:  # it would go to any member
-            self.send(job, "cancel")
-
-    def open(self, call: Call) -> Inbox:
-        self.send(call.job, call.encoding, call.payload)
-        inbox = self.inboxes[call.job] = Inbox()
-        return inbox
-
-    def forget(self, job: JobId) -> None:
-        self.inboxes.pop(job, None)
-        if self._in_line:
+    def release(self, abandoned: JobId | None) -> None:
+        if abandoned:
+            self._cancel(abandoned)
+        if self._waiting:
             self._changed.set()
 
-    async def receive(
-        self, inbox: Inbox, timeout_s: float, began: float, poll_s: float = 0
-    ) -> Reply:
-        """The timeout runs from `began`. For `poll_s` the loop is kept from sleeping."""
-        if waiter := inbox.wait():
-            loop, now = waiter.get_loop(), time.monotonic()
-            timer = loop.call_later(began + timeout_s - now, self._give_up, inbox, timeout_s)
-            if poll_s:
-                _keep_turning(waiter, now + poll_s)
-            try:
-                await waiter
-            finally:
-                timer.cancel()
-        return inbox.take()
+    def signal(self, job: JobId, what: Literal["cancel", "release"]) -> None:
+        if not self._closed:
+            self.transport.send(topics.job_topic(self.node, job, what), b"")
+
+    def deliver(self, inboxes: Mapping[str, Inbox], topic: str, payload: Bytes) -> bool:
+        """Matches a reply to its job, on any channel. False if the message is no reply."""
+        match topic.split("/"):
+            case [_, _, _, _, _, job, pools.PENDING]:
+                for jobs in self._unconfirmed:
+                    jobs.discard(job)
+            case [_, _, _, workload, client, job, encoding]:
+                if inbox := inboxes.get(job):
+                    inbox.put((encoding, payload))
+                if self._on_reply and job.startswith(self._token) and not is_part(payload):
+                    self._on_reply(JobId(workload, client, job))
+            case [_, _, "status", *_]:
+                return False
+        return True
 
     def timed_out(self, timeout_s: float) -> Unavailable:
         return Unavailable(f"nothing came in {timeout_s:g} s: {self._situation()}")
@@ -192,19 +180,20 @@ class Session:
         if not self.started:
             self.start()
 
-    def _give_up(self, inbox: Inbox, timeout_s: float) -> None:
-        inbox.fail(self.timed_out(timeout_s))
+    def _cancel(self, job: JobId) -> None:
+        if not self.pooled:  # it would go to any member
+            self.signal(job, "cancel")
 
     def _has_room(self) -> bool:
-        return self.serving and len(self.inboxes) < self.window and not self.way.congested
+        return self.serving and len(self.inboxes) < self.window and not self.transport.congested
 
     @property
-    def _can_tell(self) -> bool:
+    def _status_is_current(self) -> bool:
         """A retained status may come while the connection is still being set up."""
-        return self.way.connected or self.status is self.way.after_loss
+        return self.transport.connected or self.status is self.transport.after_loss
 
     async def _until(self, condition: Callable[[Status], bool]) -> Status:
-        while not (self.status and self._can_tell and condition(self.status)):
+        while not (self.status and self._status_is_current and condition(self.status)):
             if self._closed:
                 raise Unavailable(self._situation())
             self._changed.clear()
@@ -212,21 +201,7 @@ class Session:
         return self.status
 
     def _receive(self, topic: str, payload: Bytes) -> None:
-        if parsed := topics.parse(topic):
-            job, encoding = parsed
-            if encoding == pools.PENDING:
-                for doubted in self._doubts:
-                    doubted.discard(job)
-                return
-            if inbox := self.inboxes.get(job):
-                inbox.put((encoding, payload))
-            if (
-                self.on_reply
-                and job.job.startswith(self._token)
-                and not json_encoding.is_part(payload)
-            ):
-                self.on_reply(job)
-        else:
+        if not self.deliver(self.inboxes, topic, payload):
             status = msgspec.json.decode(payload, type=Status) if payload else None
             self._note_status(topic.split("/")[3:], status)
 
@@ -236,30 +211,30 @@ class Session:
         else:
             self._members[member[0]] = status or Status("offline")
             if self.inboxes and not (status and status.state == "ready"):
-                self._doubts.append(set(self.inboxes))
-                asyncio.get_running_loop().call_later(pools.GIVE_UP_AFTER_S, self._end_doubt)
+                self._unconfirmed.append(set(self.inboxes))
+                asyncio.get_running_loop().call_later(pools.GIVE_UP_AFTER_S, self._fail_unconfirmed)
         own = self._own_status
         self.pooled = bool(self._members) and (own is None or own.state == "offline")
         self.status = pools.merged(self._members.values()) if self.pooled else own
         if self.status:
-            self.poll_s = _poll_times(self.status)
+            self.poll_s = _poll_times(self.status) if self.transport.is_local else {}
             self._on_status(self.status)
         self._update()
 
-    def _end_doubt(self) -> None:
-        for job in self._doubts.popleft() & self.inboxes.keys():
+    def _fail_unconfirmed(self) -> None:
+        for job in self._unconfirmed.popleft() & self.inboxes.keys():
             lost = Unavailable("no reply will come: it was lost with a member of the pool")
             self.inboxes[job].fail(lost)
 
-    def _relink(self) -> None:
-        if self.status and not self.way.connected:
-            self.status, self._own_status, self._members = self.way.after_loss, None, {}
+    def _on_connection_change(self) -> None:
+        if self.status and not self.transport.connected:
+            self.status, self._own_status, self._members = self.transport.after_loss, None, {}
         self._update()
 
     def _update(self) -> None:
         if self._closed:
             self.status = None
-        state = self.status.state if self.status and self.way.connected else "offline"
+        state = self.status.state if self.status and self.transport.connected else "offline"
         self.serving = state not in ("starting", "offline")
         if self.status is None or self.status.state == "offline":
             for inbox in self.inboxes.values():
@@ -269,26 +244,26 @@ class Session:
     def _situation(self) -> str:
         if self._closed:
             return "the client is closed"
-        if not self.way.connected:
-            return self.way.problem
+        if not self.transport.connected:
+            return self.transport.problem
         if self.status is None:
-            return self.way.silence
-        advice = self.way.advice if self.serving else ""
+            return self.transport.silence
+        advice = self.transport.advice if self.serving else ""
         return f"node {self.node!r} is {self.status.state}{advice}"
 
 
-def _keep_turning(waiter: asyncio.Future[None], until: float) -> None:
+def _busy_poll(waiter: asyncio.Future[None], until: float) -> None:
     """Waking a process can take longer than all else that schedd does. Other tasks run on."""
     if not waiter.done() and time.monotonic() < until:
-        waiter.get_loop().call_soon(_keep_turning, waiter, until)
+        waiter.get_loop().call_soon(_busy_poll, waiter, until)
 
 
 def _poll_times(status: Status) -> dict[str, float]:
     return {
-        name: min(2 * workload.run_ms, _BRIEF_MS) / 1e3 + _POLL_SPARE_MS / 1e3
+        name: min(2 * workload.run_ms, _SHORT_JOB_MS) / 1e3 + _POLL_SPARE_MS / 1e3
         for name, workload in status.workloads.items()
         if status.device != "cpu"
         and (workload.class_, workload.kind) == ("critical", "model")
         and workload.run_ms
-        and workload.run_ms <= _BRIEF_MS
+        and workload.run_ms <= _SHORT_JOB_MS
     }

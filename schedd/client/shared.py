@@ -60,41 +60,40 @@ class SharedTensors:
         self._mappings.add(memory)
         return array
 
-    def handles_of(self, arrays: Mapping[str, Array]) -> dict[str, ShmTensor]:
+    def handles_of(self, arrays: Mapping[str, Array], check: bool) -> dict[str, ShmTensor]:
         """For those that lie, in one piece, in memory from `new_array` that others can open."""
         handles = {}
         for name, array in arrays.items():
-            memory: object = array.base
-            while isinstance(memory, np.ndarray):
-                memory = memory.base
-            if (
-                isinstance(memory, _Mapping)
-                and memory.owner is self
-                and array.flags.c_contiguous
-                and memory.segment.exists
-            ):
+            memory = _mapping_of(array)
+            if check and memory is not None and not memory.segment.exists:
+                memory.owner = None
+            if memory is not None and memory.owner is self and array.flags.c_contiguous:
                 memory.segment.share_with(self._group)
                 whole = array.nbytes == len(memory)
                 offset = 0 if whole else array.ctypes.data - memory.address
                 handles[name] = ShmTensor.of(array, memory.segment.name, offset, stable=True)
         return handles
 
+    def all_exist(self, arrays: Mapping[str, Array]) -> bool:
+        mappings = map(_mapping_of, arrays.values())
+        return all(memory is None or memory.segment.exists for memory in mappings)
+
     def stage(
-        self, inputs: Mapping[str, Array], handles: dict[str, ShmTensor]
+        self, inputs: Mapping[str, Array], handles: dict[str, ShmTensor], check: bool
     ) -> tuple[Scratch, ShmOffset]:
-        """Copies the inputs that have no handle yet, and adds theirs. Gives the outputs' place."""
-        scratch = self._take_scratch()
+        """Copies the inputs that have no handle yet, and adds theirs. Gives the outputs' offset."""
+        scratch = self._take_scratch(check)
         segment, end = scratch.segment, 0
         segment.share_with(self._group)
         if scratch.proof:
             scratch.proof.share_with(self._group)
         if len(handles) < len(inputs):
-            places, end = segment.write({n: a for n, a in inputs.items() if n not in handles})
-            for name, place in places.items():
-                handles[name] = ShmTensor.of(inputs[name], segment.name, place.offset, stable=True)
+            refs, end = segment.write({n: a for n, a in inputs.items() if n not in handles})
+            for name, ref in refs.items():
+                handles[name] = ShmTensor.of(inputs[name], segment.name, ref.offset, stable=True)
         return scratch, ShmOffset(segment=segment.name, offset=end)
 
-    def give_back(self, scratch: Scratch) -> None:
+    def recycle(self, scratch: Scratch) -> None:
         """Only once its job has an outcome. Until then the daemon may write to it."""
         self._spare.append(scratch)
 
@@ -109,10 +108,12 @@ class SharedTensors:
         while self._spare:
             self._spare.pop().remove()
 
-    def _take_scratch(self) -> Scratch:
+    def _take_scratch(self, check: bool) -> Scratch:
         try:
-            while not (spare := self._spare.pop()).exists:
+            spare = self._spare.pop()
+            while check and not spare.exists:
                 spare.remove()
+                spare = self._spare.pop()
             return spare
         except IndexError:
             segment = self._new_segment(0)
@@ -124,3 +125,10 @@ class SharedTensors:
             self._swept = True
             segments.remove_abandoned()
         return Segment(self._prefix, size)
+
+
+def _mapping_of(array: Array) -> _Mapping | None:
+    memory: object = array.base
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    return memory if isinstance(memory, _Mapping) else None

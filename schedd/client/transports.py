@@ -1,13 +1,12 @@
-"""A client's way to the daemon, through a broker or through its local socket."""
+"""How a client reaches the daemon: through a broker, or through its local socket."""
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeAlias
-
-import aiomqtt
 
 from schedd.client.forks import keep_from_children
 from schedd.protocol import topics
@@ -17,7 +16,8 @@ from schedd.protocol.topics import JobId
 from schedd.transport import addresses
 from schedd.transport.credentials import Broker
 from schedd.transport.frames import Connection, Messages, peer_of
-from schedd.transport.mqtt import RETRY_S, MqttConnection
+from schedd.transport.mqtt import MqttConnection, Will
+from schedd.transport.reconnect import stay_connected
 
 OnMessage: TypeAlias = Callable[[str, Bytes], None]
 _MAX_BACKLOG_BYTES = 64 * 1024 * 1024
@@ -42,9 +42,10 @@ class Transport(Protocol):
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None: ...
 
-    def send(self, topic: str, payload: Bytes) -> None: ...
+    def send(self, topic: str, payload: Bytes) -> bool:
+        """False if the daemon had hung up. It is then congested until it has reconnected."""
 
-    def guard(self, jobs: JobId) -> bool:
+    def set_last_will(self, jobs: JobId) -> bool:
         """Sees to it that those jobs are cancelled if this process dies. True once that holds."""
 
     async def close(self) -> None: ...
@@ -65,17 +66,17 @@ class MqttTransport:
 
     @property
     def connected(self) -> bool:
-        return self._link.connected
+        return self._connection.connected
 
     @property
     def problem(self) -> str:
-        return self._link.problem
+        return self._connection.problem
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._guards: dict[JobId, MqttConnection] = {}
+        self._wills: dict[JobId, MqttConnection] = {}
         members = topics.member_topic(self._node)  # in case it is a pool
-        self._link = MqttConnection(
+        self._connection = MqttConnection(
             self._broker,
             self._identifier,
             [
@@ -88,29 +89,30 @@ class MqttTransport:
             qos=self._qos,
             optional=[members],
         )
-        self._link.start()
+        self._connection.start()
 
-    def send(self, topic: str, payload: Bytes) -> None:
-        self._link.publish(topic, payload, self._qos)
+    def send(self, topic: str, payload: Bytes) -> bool:
+        self._connection.publish(topic, payload, self._qos)
+        return True
 
-    def guard(self, jobs: JobId) -> bool:
+    def set_last_will(self, jobs: JobId) -> bool:
         """A connection has one will, and an ACL may allow only some workloads: so one for each."""
-        if jobs not in self._guards:
-            will = aiomqtt.Will(topics.job_topic(self._node, jobs, "cancel"), b"")
-            identifier = f"{self._identifier}-{len(self._guards)}"
-            self._guards[jobs] = MqttConnection(
+        if jobs not in self._wills:
+            will = Will(topics.job_topic(self._node, jobs, "cancel"), b"")
+            identifier = f"{self._identifier}-{len(self._wills)}"
+            self._wills[jobs] = MqttConnection(
                 self._broker, identifier, [], lambda *_: None, self._changed, qos=0, will=will
             )
-            self._guards[jobs].start()
-        return self._guards[jobs].connected
+            self._wills[jobs].start()
+        return self._wills[jobs].connected
 
     async def close(self) -> None:
-        await asyncio.gather(*(link.close() for link in (self._link, *self._guards.values())))
+        await asyncio.gather(*(each.close() for each in (self._connection, *self._wills.values())))
 
     def _changed(self) -> None:
-        for link in (self._link, *self._guards.values()):
-            if link.socket:
-                keep_from_children(link.socket)
+        for each in (self._connection, *self._wills.values()):
+            if each.socket:
+                keep_from_children(each.socket)
         self._on_change()
 
 
@@ -133,17 +135,20 @@ class UnixTransport:
 
     @property
     def congested(self) -> bool:
-        link = self._connection
-        return link is not None and (link.backlog > _MAX_BACKLOG_BYTES or link.hung_up)
+        current = self._connection
+        return current is not None and (current.backlog > _MAX_BACKLOG_BYTES or current.hung_up)
 
     def start(self, on_message: OnMessage, on_change: Callable[[], None]) -> None:
-        self._task = asyncio.create_task(self._stay_connected(Messages(on_message), on_change))
+        serve = functools.partial(self._serve, Messages(on_message), on_change)
+        self._task = asyncio.create_task(stay_connected(serve, self._on_failure))
 
-    def send(self, topic: str, payload: Bytes) -> None:
-        if self._connection:
-            self._connection.send(topic, payload)
+    def send(self, topic: str, payload: Bytes) -> bool:
+        if not self._connection:
+            return False
+        self._connection.send(topic, payload)
+        return not self._connection.hung_up
 
-    def guard(self, jobs: JobId) -> bool:
+    def set_last_will(self, jobs: JobId) -> bool:
         return True  # the daemon sees the socket close
 
     async def close(self) -> None:
@@ -169,22 +174,11 @@ class UnixTransport:
                 return sock
         raise OSError(f"no connection to the socket at {' or '.join(problems)}")
 
-    async def _stay_connected(self, messages: Messages, on_change: Callable[[], None]) -> None:
-        delay = RETRY_S[0]
-        while True:
-            try:
-                sock = self.connect()
-            except OSError as error:
-                self.problem = str(error)
-            else:
-                await self._serve(sock, messages, on_change)
-                delay = RETRY_S[0]
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, RETRY_S[1])
+    def _on_failure(self, error: OSError) -> None:
+        self.problem = str(error)
 
-    async def _serve(
-        self, sock: socket.socket, messages: Messages, on_change: Callable[[], None]
-    ) -> None:
+    async def _serve(self, messages: Messages, on_change: Callable[[], None]) -> None:
+        sock = self.connect()
         closed, self.peer_pid = asyncio.Event(), peer_of(sock).pid
         connection = Connection(
             sock, messages.head, messages.body, closed.set, on_change, eager=True

@@ -1,4 +1,4 @@
-"""`hold` and `release`: an outside program asks for its turn on the device, and ends it."""
+"""`hold` and `release`: an outside program asks for a lease of the device, and ends it."""
 
 import msgspec
 

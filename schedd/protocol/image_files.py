@@ -79,8 +79,8 @@ class ImageFile:
                     break
             self._image.load()
             image = _converted(self._image, mode)
-        turn = _TO_UPRIGHT.get(self._orientation)
-        return image if turn is None else image.transpose(turn)
+        rotation = _TO_UPRIGHT.get(self._orientation)
+        return image if rotation is None else image.transpose(rotation)
 
     def _hide_jpeg_end(self, payload: bytes) -> None:
         """A camera that drops packets still ends its frame, and libjpeg would paint the rest grey.

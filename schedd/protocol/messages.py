@@ -44,7 +44,7 @@ class BufferRef(msgspec.Struct, frozen=True):
 
     path: str
     offset: int
-    stable_inode: int = 0  # set if the client vouches that the file is never cut or rewritten
+    stable_inode: int = 0  # set if the client promises that the file is never cut or rewritten
 
 
 class Request(NamedTuple):

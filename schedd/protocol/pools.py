@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from schedd.protocol.status import State, Status, WorkloadStatus
 
 PENDING = "pending"  # ends the result topic on which a member says that it has the job
-CONFIRM_AFTER_S = 0.5  # by then a client has heard the news too, and its earlier jobs have arrived
-VOUCH_AFTER_S = CONFIRM_AFTER_S
+CONFIRM_AFTER_S = (
+    0.5  # by then a client has seen that status too, and its earlier jobs have arrived
+)
 GIVE_UP_AFTER_S = 5
 
 

@@ -139,21 +139,21 @@ def use_up(path: str, content: bytes) -> os.stat_result:
 
 
 @contextlib.contextmanager
-def opened(place: BufferRef) -> Iterator[tuple[int, int]]:
+def opened(ref: BufferRef) -> Iterator[tuple[int, int]]:
     """A read-write descriptor, which is not the caller's to close, and the file's size."""
-    file, info = _checked(place.path, writable=True)
-    if place.stable_inode not in (0, info.st_ino):
-        raise OSError(0, "it was replaced, although its handle said stable", place.path)
+    file, info = _checked(ref.path, writable=True)
+    if ref.stable_inode not in (0, info.st_ino):
+        raise OSError(0, "it was replaced, although its handle said stable", ref.path)
     yield file.descriptor, info.st_size
 
 
-def read_into(array: Array, place: BufferRef) -> None:
-    file, _ = _checked(place.path, writable=False)
-    read_at(file.descriptor, array, place.offset)
+def read_into(array: Array, ref: BufferRef) -> None:
+    file, _ = _checked(ref.path, writable=False)
+    read_at(file.descriptor, array, ref.offset)
 
 
-def for_writing(place: BufferRef) -> File:
-    return _checked(place.path, writable=True)[0]
+def for_writing(ref: BufferRef) -> File:
+    return _checked(ref.path, writable=True)[0]
 
 
 def read_at(descriptor: int, array: Array, offset: int) -> None:

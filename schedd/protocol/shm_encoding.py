@@ -109,7 +109,7 @@ def decode_request(
             raise _unusable(f"a segment at {path}", error) from None
         if owner is not None and info.st_uid != owner:
             raise BadInput(f"expected {path} to belong to the sender, user {owner}; it does not")
-        if proof and not _vouches_for(proof, info, writable=writable):
+        if proof and not _proof_covers(proof, info, writable=writable):
             raise BadInput(f"expected {path} to be open to all who can write the proof; it is not")
         if info.st_size < at.offset + nbytes:
             raise BadInput(f"expected {at.offset + nbytes} bytes in {path}; got {info.st_size}")
@@ -121,7 +121,7 @@ def decode_request(
     return Request(request, {}, inputs, outputs, variant, params)
 
 
-def _vouches_for(proof: os.stat_result, segment: os.stat_result, *, writable: bool) -> bool:
+def _proof_covers(proof: os.stat_result, segment: os.stat_result, *, writable: bool) -> bool:
     """Whether those besides its owner who can write the proof can open the segment too."""
     writers = proof.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     needed = writers if writable else writers << 1

@@ -78,8 +78,8 @@ def decode_request(
     options, encoded = options_from_text(metadata), encode_params(params, streams=streams)
     offsets = {name: start + entry.data_offsets[0] for name, entry in entries.items()}
     if isinstance(payload, Spool):
-        places = {name: BufferRef(payload.path, offset) for name, offset in offsets.items()}
-        return Request(options, {}, places, None, variant, encoded, payload)
+        refs = {name: BufferRef(payload.path, offset) for name, offset in offsets.items()}
+        return Request(options, {}, refs, None, variant, encoded, payload)
     inputs = {name: specs[name].view(memoryview(payload), at) for name, at in offsets.items()}
     return Request(options, inputs, {}, None, variant, encoded)
 

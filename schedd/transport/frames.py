@@ -79,7 +79,7 @@ class FrameReader:
             if self._left:
                 self._read_payload()
                 return True
-            while not self._take_head():
+            while not (self.unread and self._take_head()):
                 self.unread += self._receive(_FIRST_READ)
         except BlockingIOError:
             return False
@@ -137,7 +137,7 @@ class FrameReader:
 class Messages:
     """Takes whole messages from a `FrameReader`."""
 
-    def __init__(self, on_message: Callable[[str, bytes | bytearray], None]) -> None:
+    def __init__(self, on_message: Callable[[str, bytes | bytearray], object]) -> None:
         self._on_message = on_message
 
     def head(self, topic: str, size: int) -> bool:
@@ -150,7 +150,7 @@ class Messages:
 
 
 class Connection:
-    """Takes one step in a turn of the loop, so that no connection can keep it from the others."""
+    """Takes one step in each iteration of the loop, so that no connection starves the others."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class Connection:
         eager: bool = False,
         must_wait: Callable[[], bool] = lambda: False,
     ) -> None:
-        """An eager one takes many steps in a turn, for a process that has nothing more urgent."""
+        """An eager one takes many steps at once, for a process that has nothing more urgent."""
         self._must_wait = must_wait
         self._steps = range(_EAGER_STEPS if eager else 1)
         sock.setblocking(False)
@@ -175,6 +175,7 @@ class Connection:
         self._sent = 0  # of the first in the outbox
         self.backlog = 0  # bytes that the other end has not taken yet
         self.closed = False
+        self.hung_up = False  # what is sent is dropped, as a send has found or as it is closed
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock.fileno(), self._read)
 
@@ -182,15 +183,6 @@ class Connection:
     def waiting(self) -> int:
         """How many frames the backlog holds."""
         return len(self._outbox) // 2
-
-    @property
-    def hung_up(self) -> bool:
-        """Whether the other end takes no more, which reading shows only in a later turn."""
-        try:
-            self._socket.send(b"", socket.MSG_NOSIGNAL)
-        except OSError:
-            return True
-        return False
 
     def send(self, topic: str, payload: Payload) -> None:
         """Writes at once if it can. A closed connection drops it."""
@@ -206,6 +198,7 @@ class Connection:
             except BlockingIOError:
                 pass
             except OSError:  # reading will come to the end too
+                self.hung_up = True
                 return
             if sent == len(parts[0]) + size:
                 return
@@ -227,16 +220,16 @@ class Connection:
             self._socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
-        """`on_close` comes in a later turn, as the caller may be in the middle of a decision."""
+        """`on_close` comes later, as the caller may be in the middle of a decision."""
         if not self.closed:
-            self.closed, self.backlog = True, 0
+            self.closed, self.hung_up, self.backlog = True, True, 0
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
             self._outbox.clear()
-            self._loop.call_soon(self._let_go)
+            self._loop.call_soon(self._after_close)
 
-    def _let_go(self) -> None:
+    def _after_close(self) -> None:
         del self._reader  # with any payload that came in part
         self._on_close()
 
@@ -252,7 +245,7 @@ class Connection:
             self._more = self._loop.call_soon(self._read_more)
         except OSError:
             self.close()
-        except BaseException:  # the place in the stream is lost
+        except BaseException:  # the position in the stream is lost
             self.close()
             raise
 
@@ -261,9 +254,9 @@ class Connection:
         self._read()
 
     def _write(self) -> None:
-        outbox, room = self._outbox, _CHUNK
+        outbox, budget = self._outbox, _CHUNK
         with contextlib.suppress(BlockingIOError):
-            while outbox and room > 0:
+            while outbox and budget > 0:
                 payload, size = outbox[0]
                 if self._sent >= size:
                     self._sent -= outbox.popleft()[1]
@@ -271,7 +264,7 @@ class Connection:
                 sent = self._write_some(payload, min(size - self._sent, _CHUNK))
                 self._sent += sent
                 self.backlog -= sent
-                room -= max(sent, _CHUNK // 32)
+                budget -= max(sent, _CHUNK // 32)
         if not outbox:
             self._loop.remove_writer(self._socket.fileno())
             self._on_drain()

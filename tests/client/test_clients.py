@@ -18,7 +18,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from schedd.client import BlockingClient, JobFailed, JobRefused, Unavailable
+from schedd.client import BlockingClient, Client, JobFailed, JobRefused, Unavailable, session
 from schedd.trials.soak.models import SHAPE, STATE, write_model, write_sum
 from tests.support import (
     Wire,
@@ -32,7 +32,7 @@ from tests.support import (
     until,
 )
 
-WIDE, HUGE = (1, 4096), (1, 300_000)  # a helper encodes one's JSON, and a thread copies the other
+WIDE, HUGE = (1, 4096), (1, 300_000)  # the codec process encodes one; a thread copies the other
 FORK = multiprocessing.get_context("fork")
 
 
@@ -119,13 +119,13 @@ async def test_a_step_whose_json_is_never_made_leaves_the_state(daemon, url, nam
 
     async with connect(daemon, name, url) as client:
         await step(1, "json")
-        helper = child_running(daemon, "schedd.daemon.frontend.codec.process")
+        codec = child_running(daemon, "schedd.daemon.frontend.codec.process")
         async with client.hold("holder"):
             doomed, behind = step(10, "json"), step(100, "tensors")
             await until(lambda: metric(daemon, "schedd_jobs_waiting", workload="wide") == 2)
-            helper.suspend()
+            codec.suspend()
         await until(lambda: not metric(daemon, "schedd_jobs_waiting", workload="wide"))
-        helper.kill()
+        codec.kill()
         with pytest.raises(JobFailed, match="undeliverable"):
             await doomed
         assert value(await behind) == 101
@@ -261,8 +261,10 @@ with BlockingClient("unix://", node="{daemon.node}") as client, client.hold("hol
 def test_a_blocking_call_ignores_another_jobs_reply(daemon):
     with BlockingClient("unix://", node=daemon.node) as client, Wire(daemon) as other:
         client.infer("double", x=full(1))
-        (line,) = client._lines._idle
-        line._socket.sendall(other.frame("double", "json", {"inputs": {"x": full(50).tolist()}}))
+        (connection,) = client._pool.idle
+        connection._socket.sendall(
+            other.frame("double", "json", {"inputs": {"x": full(50).tolist()}})
+        )
         assert value(client.infer("double", x=full(2))) == 4
 
 
@@ -274,6 +276,20 @@ def test_a_client_outlives_the_removal_of_its_segments(daemon, name, client):
         assert [value(client.infer("double", x=x)) for x in (held[1], new)] == [2 * n, 20 * n]
         for path in files_of(daemon, name):
             path.unlink()
+
+
+async def test_calls_in_flight_together_outlive_the_removal_of_segments(daemon, url, name):
+    async with connect(daemon, name, url) as client:
+        frames = client.shared_array((3, *SHAPE), "uint8")
+        frames[0], frames[1], frames[2] = 1, 2, 3
+        for workload, expected in [("double", [2, 4, 6]), ("sum", [1, 3, 6])]:
+            await asyncio.gather(*(client.infer("double", x=x, encoding="shm") for x in frames))
+            for path in files_of(daemon, name):
+                path.unlink()
+            calls = (client.infer(workload, x=x, encoding="shm") for x in frames)
+            assert list(map(value, await asyncio.gather(*calls))) == expected
+        with pytest.raises(JobRefused, match="bad_input"):
+            await client.infer("double", x=frames)
 
 
 @pytest.mark.parametrize("deadline_ms", [0, -5, -np.inf])
@@ -291,3 +307,24 @@ def test_a_spent_deadline_is_too_late(client, deadline_ms):
         client.hold("holder", deadline_ms=deadline_ms),
     ):
         pass
+
+
+async def test_a_client_polls_for_a_short_job_only_on_the_same_machine(daemon, url, monkeypatch):
+    polls = []
+    monkeypatch.setattr(session, "_poll_times", lambda _: {"double": 0.002})  # as on a GPU
+    monkeypatch.setattr(session, "_busy_poll", lambda *_: polls.append(url))
+    async with connect(daemon, url=url) as client:
+        await client.infer("double", x=full(1))
+    assert polls == [url]
+    assert not Client("mqtt://broker.invalid")._session.transport.is_local  # it never connects
+
+
+def test_a_blocking_call_that_fails_gives_its_room_back(daemon, url):
+    with BlockingClient(url, node=daemon.node, window=1, timeout_s=20) as client:
+        with pytest.raises(JobRefused, match="bad_input"):  # before it is sent
+            client.infer("double", x="text")
+        with pytest.raises(JobRefused, match="unknown_workload"):
+            client.infer("absent", x=full(1))
+        with client.hold("holder"), pytest.raises(Unavailable, match="nothing came in"):
+            client.infer("double", x=full(1), timeout_s=0.1)
+        assert value(client.infer("double", x=full(2))) == 4

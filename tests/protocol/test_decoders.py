@@ -169,12 +169,12 @@ def segment():
 
 
 def shm_request(segment, tensors):
-    places, end = segment.write(tensors)
+    refs, end = segment.write(tensors)
     handles = {
-        name: shm_encoding.Handle.of(tensors[name], segment.name, place.offset)
-        for name, place in places.items()
+        name: shm_encoding.ShmTensor.of(tensors[name], segment.name, ref.offset)
+        for name, ref in refs.items()
     }
-    outputs = shm_encoding.Position(segment=segment.name, offset=end)
+    outputs = shm_encoding.ShmOffset(segment=segment.name, offset=end)
     return shm_encoding.encode_request(handles, outputs, OPTIONS)
 
 
@@ -191,8 +191,8 @@ def read_shared(request, signature):
 def test_shm(segment, data):
     payload = data.draw(wrong_json(shm_request(segment, INPUTS)))
     if request := decoded(shm_encoding.decode_request, payload, SIGNATURE, "fuzz", "me"):
-        places = [*request.shared_inputs.values(), request.shared_outputs]
-        assert {place.path for place in places} == {segment.path}
+        refs = [*request.shared_inputs.values(), request.shared_outputs]
+        assert {ref.path for ref in refs} == {segment.path}
         read_shared(request, SIGNATURE)  # raises if a tensor lies beyond the segment's end
 
 

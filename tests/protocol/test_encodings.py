@@ -94,8 +94,8 @@ def test_tensors_are_the_safetensors_of_its_own_library(given):
     spool = Spool()
     spool.append(theirs)
     spooled = {name: np.empty_like(array) for name, array in given.items()}
-    for name, place in tensors_encoding.decode_request(spool, signature).shared_inputs.items():
-        segments.read_into(spooled[name], place)
+    for name, ref in tensors_encoding.decode_request(spool, signature).shared_inputs.items():
+        segments.read_into(spooled[name], ref)
     inline = tensors_encoding.decode_request(theirs, signature).inputs
     for decoded in (safetensors.numpy.load(ours), inline, spooled):
         assert decoded.keys() == given.keys()
@@ -110,12 +110,12 @@ def test_a_handle_is_bad_input_or_lies_within_the_clients_own_segment(changes):
     payload = json.dumps({"inputs": {"x": handle}, "outputs": {"segment": segment.name}}).encode()
     signature = Signature({"x": TensorSpec("float32", (2,))})
     try:
-        place = shm_encoding.decode_request(payload, signature, "test", "me").shared_inputs["x"]
+        ref = shm_encoding.decode_request(payload, signature, "test", "me").shared_inputs["x"]
     except BadInput:
         assert changes
     else:
-        assert place.path == segment.path and 0 <= place.offset <= 8
-        assert bool(place.stable_inode) == (changes.get("stable") is True)
+        assert ref.path == segment.path and 0 <= ref.offset <= 8
+        assert bool(ref.stable_inode) == (changes.get("stable") is True)
 
 
 @given(st.lists(st.tuples(st.text(max_size=5), st.binary(max_size=40))), st.integers(1, 60))

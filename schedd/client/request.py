@@ -1,0 +1,119 @@
+"""The path of every job, blocking or not: wait for room, send, take the replies, clean up."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+from schedd.client.calls import Answer, Call, CallArgs, RequestCodec, SegmentRemoved, bad_input
+from schedd.client.session import Inbox, Session
+from schedd.errors import Undeliverable
+from schedd.protocol.hold_encoding import Grant
+from schedd.protocol.messages import Bytes, Success
+from schedd.protocol.topics import JobId, job_topic
+
+Outcome = TypeVar("Outcome", Success, Grant)
+
+
+class Channel(Protocol):
+    """What carries a job and does its waiting: `Session` suspends, `BlockingConnection` blocks.
+
+    `give_up` is a time on the monotonic clock, at which a wait ends in TimeoutError.
+    """
+
+    inboxes: dict[str, Inbox]  # by the last level of the job's id
+
+    async def send(self, topic: str, payload: Bytes, give_up: float) -> bool:
+        """False if the daemon had hung up, and so has no job."""
+
+    async def wait(self, inbox: Inbox, give_up: float, poll_s: float) -> None:
+        """Until the inbox is ready. For the first `poll_s` the thread does not sleep."""
+
+    def release(self, abandoned: JobId | None) -> None:
+        """Frees the job's room in the window, and cancels it if it was abandoned."""
+
+
+Acquire: TypeAlias = Callable[[float], Awaitable[Channel]]  # waits for room, until that time
+
+
+class Request(msgspec.Struct):  # a Struct is made in C, and one is made for each job
+    """Send and receive in `with`, and leave that before the caller may touch its inputs again."""
+
+    _args: CallArgs
+    _codec: RequestCodec
+    _session: Session
+    _give_up: float = 0
+    _channel: Channel | None = None
+    _call: Call | None = None
+
+    def __enter__(self) -> None:
+        args = self._args
+        self._give_up = (time.monotonic() if args.streams else args.sent_ns / 1e9) + args.timeout_s
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        call, channel = self._call, self._channel
+        # A job that runs after this has nowhere to put its result, so it moves no state.
+        if call and call.scratch:
+            call.scratch.remove()
+        if channel:
+            if call:
+                channel.inboxes.pop(call.job.job, None)
+            channel.release(call.job if call and not call.outcome else None)
+        if isinstance(error, TimeoutError):
+            raise self._session.timed_out(self._args.timeout_s) from None
+
+    async def outcome(self, expected: type[Outcome], acquire: Acquire | None = None) -> Outcome:
+        """The whole of a job that has one reply."""
+        try:
+            with self:
+                await self.send(acquire)
+                if isinstance(answer := await self.receive(), expected):
+                    return answer
+                raise bad_input(f"{self._args.workload} streams: call stream()")
+        except SegmentRemoved:
+            self._args.checks_segments = True
+        return await Request(self._args, self._codec, self._session).outcome(expected, acquire)
+
+    async def send(self, acquire: Acquire | None = None) -> None:
+        session = self._session
+        while True:
+            self._channel = channel = await (acquire or session.acquire)(self._give_up)
+            self._call = call = self._call or self._codec.make(
+                self._args, session.status, session.pooled
+            )
+            topic = job_topic(session.node, call.job, call.encoding)
+            try:
+                if await channel.send(topic, call.payload, self._give_up):
+                    channel.inboxes[call.job.job] = Inbox(call.job)  # no reply is read before this
+                    return
+            except Undeliverable as error:
+                call.outcome = "error"
+                raise bad_input(str(error)) from None
+            self._channel = None
+            channel.release(None)
+
+    async def receive(self) -> Answer:
+        """Raises any outcome other than ok. A stream's timeout starts afresh for each part."""
+        assert self._channel and self._call
+        args, inbox = self._args, self._channel.inboxes[self._call.job.job]
+        if not inbox.ready:
+            if args.streams:
+                await self._channel.wait(inbox, time.monotonic() + args.timeout_s, 0)
+            else:
+                poll_s = self._session.poll_s.get(args.workload, 0)
+                await self._channel.wait(inbox, self._give_up, poll_s)
+        return self._codec.read(self._call, *inbox.take())
+
+    async def set_last_will(self) -> None:
+        """Before a stream is sent, so that it is cancelled if this process dies."""
+        session, args = self._session, self._args
+        status = await session.until(lambda _: session.serving, args.timeout_s)
+        served, jobs = status.workloads.get(args.workload), self._codec.all_jobs(args.workload)
+        if served and served.streams and not session.pooled:
+            await session.until(lambda _: session.transport.set_last_will(jobs), args.timeout_s)
+
+    def release_lease(self) -> None:
+        """After a hold's timeout too, since its grant might yet come."""
+        if self._call and self._call.outcome != "error":
+            self._session.signal(self._call.job, "release")
