@@ -97,12 +97,11 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         """Raises any outcome other than ok. A stream's timeout starts afresh for each part."""
         assert self._channel and self._call
         args, inbox = self._args, self._channel.inboxes[self._call.job.job]
+        if args.streams:
+            self._give_up = time.monotonic() + args.timeout_s
         if not inbox.ready:
-            if args.streams:
-                await self._channel.wait(inbox, time.monotonic() + args.timeout_s, 0)
-            else:
-                poll_s = self._session.poll_s.get(args.workload, 0)
-                await self._channel.wait(inbox, self._give_up, poll_s)
+            poll_s = 0 if args.streams else self._session.poll_s.get(args.workload, 0)
+            await self._channel.wait(inbox, self._give_up, poll_s)
         return self._codec.read(self._call, *inbox.take())
 
     async def set_last_will(self) -> None:
