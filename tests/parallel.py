@@ -1,7 +1,10 @@
-"""A pytest plugin that says how `pytest -n` shares the tests out. It leaves a serial run alone."""
+"""A pytest plugin that says how `pytest -n` shares the tests out."""
 
+import contextlib
 import os
+import signal
 
+import psutil
 import pytest
 
 # A GPU's lock is one for the whole machine, even where the GPU is a stand-in.
@@ -26,6 +29,14 @@ def pytest_configure(config):
         # Linux shares the cores out among sessions first: see "autogroup" in sched(7).
         os.setsid()
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or PyTorch's idle threads spin
+
+
+def pytest_keyboard_interrupt():
+    """Ctrl-C does not reach other sessions, whose tests must still stop their daemons."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(child.pid) == child.pid:
+                os.killpg(child.pid, signal.SIGINT)
 
 
 def pytest_collection_modifyitems(config, items):
