@@ -8,7 +8,7 @@ import itertools
 import time
 
 from schedd.config import Config
-from schedd.daemon.control.discovery import survey_record
+from schedd.daemon.control.discovery import supply_of
 from schedd.daemon.control.offline import admit_offline
 from schedd.devices import load_record
 from schedd.policies.base import Ticket
@@ -53,7 +53,7 @@ def microseconds(workload_count, queued):
     urgent = MODEL | {"class": "critical", "rate_hz": 100, "deadline_ms": 10}
     tables = {"urgent": urgent, **{f"w{n}": MODEL for n in range(workload_count - 1)}}
     config = Config.model_validate({"workloads": tables})
-    admission = admit_offline(config, survey_record(config, load_record("h100")))
+    admission = admit_offline(config, supply_of(config, load_record("h100")))
     clock, started, workloads, numbers = StillClock(), [], [], itertools.count()
     driver = Driver(clock)
     reservations = {}

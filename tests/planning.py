@@ -1,7 +1,7 @@
 """Admission from declared profiles against a device record."""
 
 from schedd.config import Config
-from schedd.daemon.control.discovery import survey_record
+from schedd.daemon.control.discovery import supply_of
 from schedd.daemon.control.offline import admit_offline
 from schedd.devices import load_record
 
@@ -30,4 +30,4 @@ def outside(run_ms, rate_hz, **settings):
 
 def admitted(workloads, record="h100", **settings):
     config = Config.model_validate({"workloads": workloads, **settings})
-    return admit_offline(config, survey_record(config, load_record(record)))
+    return admit_offline(config, supply_of(config, load_record(record)))

@@ -33,7 +33,7 @@ class Admission:
     refused: Mapping[str, Refusal]
 
     @property
-    def ledger(self) -> Schedulability:
+    def analysis(self) -> Schedulability:
         demands = list(self.admitted.values())
         return Schedulability(self.config, self.supply, demands, self.config.admission.headroom)
 

@@ -45,7 +45,7 @@ class Demand:
     @property
     def job_bytes(self) -> float:
         """The estimate, unless that is more than could have been moved in a measured run."""
-        bandwidth, profile = self.capacity.pool.bandwidth_gbps, self.profile
+        bandwidth, profile = self.capacity.domain.bandwidth_gbps, self.profile
         most = bandwidth.value * 1e6 * profile.back_to_back.typical_ms if bandwidth else math.inf
         return min(profile.off_chip_bytes, most)
 
@@ -81,7 +81,7 @@ def declared_profile(
     if (declared := config.profile) is None:
         return known
     traffic = round((declared.traffic_mib or 0) * MIB)
-    bandwidth = capacity.pool.bandwidth_gbps
+    bandwidth = capacity.domain.bandwidth_gbps
     roofline_ms = traffic / (bandwidth.value * 1e6) if bandwidth else 0
     run_ms = max(declared.run_ms, roofline_ms) + DISPATCH_MS
     base = known or Profile(

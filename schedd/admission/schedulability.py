@@ -9,7 +9,7 @@ from schedd.admission.profile import MIB
 from schedd.admission.response_time import Response, Task, Terms, response_time
 from schedd.admission.supply import Supply
 from schedd.config import Config
-from schedd.devices.partitions.layout import is_fenced
+from schedd.devices.partitions.layout import is_confined
 
 SWITCH_MS = 0.1  # a context switch, from another process to this one
 MESSAGE_MS = 0.2  # the daemon reads one message at a time, and each source may have one ahead
@@ -58,9 +58,9 @@ class Schedulability:
 
     def uses(self, partition: str) -> list[BudgetUsage]:
         capacity = self._supply.capacities[partition]
-        pool, keep = capacity.pool, 1 - self._headroom
-        here = self.rivals(partition)
-        pooled = [demand for demand in self.demands if demand.capacity.pool == pool]
+        domain, keep = capacity.domain, 1 - self._headroom
+        here = self.interferers(partition)
+        sharing = [demand for demand in self.demands if demand.capacity.domain == domain]
         uses = []
 
         def add(budget: str, terms: Terms, limit: float, unit: str, origin: str) -> None:
@@ -71,12 +71,12 @@ class Schedulability:
         if capacity.threads:
             held = [(d.name, d.residency[1] * d.jobs_per_s * self._run_ms(d) / 1e3) for d in here]
             add("residency", held, capacity.threads * keep, "threads", "attribute")
-        if gbps := pool.bandwidth_gbps:
-            reserved = [(d.name, d.reserved_gbps) for d in pooled]
+        if gbps := domain.bandwidth_gbps:
+            reserved = [(d.name, d.reserved_gbps) for d in sharing]
             add("bandwidth", reserved, gbps.value * keep, "GB/s", gbps.origin)
-        contexts = sum({d.process: d.profile.context_bytes for d in pooled}.values())
-        mib = [(d.name, d.profile.memory_bytes / MIB) for d in pooled]
-        size, origin = pool.memory_bytes
+        contexts = sum({d.process: d.profile.context_bytes for d in sharing}.values())
+        mib = [(d.name, d.profile.memory_bytes / MIB) for d in sharing]
+        size, origin = domain.memory_bytes
         add("memory", [*mib, ("contexts", contexts / MIB)], size * keep / MIB, "MiB", origin)
         return uses
 
@@ -86,9 +86,9 @@ class Schedulability:
             return None
         task = self._task(demand)
         others = [
-            _with_switch_back(self._task(rival, demand.partition), task)
-            for rival in self.rivals(demand.partition)
-            if rival.name != demand.name
+            _with_switch_back(self._task(other, demand.partition), task)
+            for other in self.interferers(demand.partition)
+            if other.name != demand.name
         ]
         response = response_time(task, others)
         terms = [*response.terms, (f"{self.overhead_ms:.3g} overhead", self.overhead_ms)]
@@ -101,19 +101,19 @@ class Schedulability:
         return self._config.admission.overhead_ms + MESSAGE_MS * (sources - 1)
 
     def spare_gbps(self, partition: str) -> float | None:
-        """What is left of the pool for background work. None if there is nothing to protect."""
-        pool = self._supply.capacities[partition].pool
-        protected = any(d.config.critical and d.capacity.pool == pool for d in self.demands)
+        """What is left of the domain for background work. None if there is nothing to protect."""
+        domain = self._supply.capacities[partition].domain
+        protected = any(d.config.critical and d.capacity.domain == domain for d in self.demands)
         use = next((use for use in self.uses(partition) if use.budget == "bandwidth"), None)
         return use.limit - use.used if use and protected else None
 
-    def rivals(self, partition: str) -> list[Demand]:
+    def interferers(self, partition: str) -> list[Demand]:
         """All that competes for its time."""
         return [
             demand
             for demand in self.demands
             if demand.partition == partition
-            or not is_fenced(demand.config, demand.capacity.partition)
+            or not is_confined(demand.config, demand.capacity.partition)
         ]
 
     def _run_ms(self, demand: Demand, *, idle: bool = False) -> float:
@@ -124,7 +124,7 @@ class Schedulability:
     def _task(self, demand: Demand, partition: str | None = None) -> Task:
         config, cost_ms = demand.config, self._run_ms(demand)
         if config.kind == "model":  # a hold is cut off on time, and needs no margin
-            shared = any(d.process != demand.process for d in self.rivals(demand.partition))
+            shared = any(d.process != demand.process for d in self.interferers(demand.partition))
             cost_ms = cost_ms * (1 + self._headroom) + SWITCH_MS * shared
         rank = self._config.policy_of(partition or demand.partition).rank(
             config.traits(demand.name)

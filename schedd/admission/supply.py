@@ -23,7 +23,7 @@ class Capacity:
     partition: Partition
     units: int  # SMs as CUDA counts them, or cores
     threads: int  # 0 on the CPU, where residency means nothing
-    pool: MemoryDomain
+    domain: MemoryDomain
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Supply:
 
     def profiled_on(self, partition: str) -> ProfiledOn:
         capacity = self.capacities[partition]
-        bandwidth = capacity.pool.bandwidth_gbps
+        bandwidth = capacity.domain.bandwidth_gbps
         return ProfiledOn(self.device_name, capacity.units, bandwidth.value if bandwidth else None)
 
     def neighbours(self, partition: str) -> list[str]:
         """The other partitions that draw on the same memory."""
-        pool = self.capacities[partition].pool
-        return [n for n, c in self.capacities.items() if n != partition and c.pool == pool]
+        domain = self.capacities[partition].domain
+        return [n for n, c in self.capacities.items() if n != partition and c.domain == domain]

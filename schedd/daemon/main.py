@@ -17,7 +17,7 @@ from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.cache_warmer import CacheWarmer
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.control.discovery import survey
+from schedd.daemon.control.discovery import discover
 from schedd.daemon.control.reconciler import Reconciler
 from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.http import serve_http
@@ -57,7 +57,7 @@ def serve(config: Config, read_again: Callable[[], Config]) -> None:
         await Daemon(config, read_again, notifier, hang_up).run(supply)
 
     with claim_device(config) as partitions:
-        uvloop.run(run(survey(config, partitions, measure=True)))
+        uvloop.run(run(discover(config, partitions, measure=True)))
 
 
 class Daemon:

@@ -65,10 +65,10 @@ class InnerState:
 
     names: tuple[str, ...] = ()
 
-    def recall(self, index: int | None) -> None:
+    def restore(self, index: int | None) -> None:
         """Makes the model as it was at that `keep`, or with None as it was saved."""
 
-    def keep(self, index: int) -> None:
+    def save(self, index: int) -> None:
         """Called after a run. On a GPU both only enqueue."""
 
 

@@ -99,7 +99,7 @@ class Program:
             options: Any = {"triton.cudagraphs": False, "compile_threads": 1}
             limits = ("recompile_limit", "accumulated_recompile_limit")
             with torch._dynamo.config.patch(dict.fromkeys(limits, _MOST_COMPILATIONS)):
-                self.state.recall(None)
+                self.state.restore(None)
                 self.call(
                     torch.compile(self.eager, options=options), sample(inputs, 0), pausable=False
                 )
@@ -117,7 +117,7 @@ class Program:
         return torch.cuda.MemPool()
 
     def _try(self, inputs: Specs) -> Tensors:
-        self.state.recall(None)
+        self.state.restore(None)
         results = self.call(self.eager, sample(inputs, 0))
         self.state.note_trial()
         return results

@@ -53,16 +53,16 @@ class ModuleState(InnerState):
         self.names = tuple(state)
         self._as_saved = {name: initial.get(name, _ABSENT) for name in changed}
         self._initial = {name: self._as_saved[name] for name in state}
-        self.recall(None)
+        self.restore(None)
         tensors = [each.data for saved in self._initial.values() for each in saved.tensors]
         addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         self._fixed = len(addresses) == len(tensors) and not any(map(is_broadcast, tensors))
         self._devices = {tensor.device.type for tensor in tensors}
 
-    def recall(self, index: int | None) -> None:
+    def restore(self, index: int | None) -> None:
         self._restore(self._initial if index is None else self._kept[index])
 
-    def keep(self, index: int) -> None:
+    def save(self, index: int) -> None:
         self._kept[index] = self._save(self.names)
 
     def undo_trials(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from schedd.admission.decision import Admission
 from schedd.config import WorkloadConfig
-from schedd.devices.partitions.layout import is_fenced
+from schedd.devices.partitions.layout import is_confined
 from schedd.policies.base import Traits
 from schedd.scheduler.bandwidth import Limit
 
@@ -38,11 +38,11 @@ def for_profiling(name: str) -> Reservation:
 
 
 def reservations_of(admission: Admission) -> dict[str, Reservation]:
-    config, ledger, demands = admission.config, admission.ledger, admission.admitted
-    pools = {
-        capacity.pool: Limit(spare)
+    config, analysis, demands = admission.config, admission.analysis, admission.admitted
+    domains = {
+        capacity.domain: Limit(spare)
         for name, capacity in admission.supply.capacities.items()
-        if (spare := ledger.spare_gbps(name)) is not None
+        if (spare := analysis.spare_gbps(name)) is not None
     }
     traits = {
         name: demand.config.traits(name)._replace(
@@ -56,22 +56,22 @@ def reservations_of(admission: Admission) -> dict[str, Reservation]:
         limits = []
         if workload.kind == "model" and not workload.critical:
             limits += [Limit(workload.bandwidth_gbps)] if workload.bandwidth_gbps else []
-            limits += [pools[demand.capacity.pool]] if demand.capacity.pool in pools else []
+            limits += [domains[demand.capacity.domain]] if demand.capacity.domain in domains else []
         outranked = any(
-            policy.interrupts(traits[rival.name], traits[name])
-            for rival in ledger.rivals(demand.partition)
-            if rival.name != name
+            policy.interrupts(traits[other.name], traits[name])
+            for other in analysis.interferers(demand.partition)
+            if other.name != name
         )
         solo_ms = demand.times(contended=False).typical_ms
-        response = ledger.response(demand)
+        response = analysis.response(demand)
         # A job that looks early because the one before it was held up has used no overhead.
-        needs_ms = response.total_ms - ledger.overhead_ms if response else solo_ms
-        # A pool alone is worth gates only if this workload could drain it.
+        needs_ms = response.total_ms - analysis.overhead_ms if response else solo_ms
+        # A domain alone is worth gates only if this workload could drain it.
         drains = any(demand.job_bytes / (solo_ms * 1e6) > each.gbps for each in limits)
         reservations[name] = Reservation(
             workload,
             traits[name],
-            confined=is_fenced(workload, demand.capacity.partition),
+            confined=is_confined(workload, demand.capacity.partition),
             preemptible=outranked or drains,
             slack_ns=max(0, (workload.deadline_ms or 0) - needs_ms) * 1e6,
             solo_ns=solo_ms * 1e6,

@@ -50,7 +50,7 @@ class Inference:
         for variant in variants:  # only now, since one shape's capture may spoil another's
             prove(variant)
         for index in range(2 * load.max_states):  # so that their memory is counted
-            inner.keep(index)
+            inner.save(index)
         if self._batched:
             check_rows_are_apart(variants, load.batches)
 
@@ -76,7 +76,7 @@ class Inference:
         """The answer holds once the runner has finished."""
         variant, states = self._variants[run.variant], self._states
         self._stager.upload(variant, run)
-        self._inner.recall(run.read_state)
+        self._inner.restore(run.read_state)
         if states:
             states.restore(variant, run.read_state)
         on_host = variant.launch_pausably() if run.pausable else variant.launch()
@@ -89,7 +89,7 @@ class Inference:
                 on_host = states.take_from_host(variant, self._slot, on_host)
             done = Done(self._slot.spill(on_host), spilled=True)
         if run.write_state is not None:
-            self._inner.keep(run.write_state)
+            self._inner.save(run.write_state)
             if states:
                 states.save(variant, run.write_state)
         return done

@@ -60,7 +60,7 @@ def _unlike(first: Arrays, specs: Specs) -> Arrays:
 
 def _run(variant: Variant, steps: Sequence[Arrays], run: Callable[[Arrays], Arrays]) -> _Outputs:
     """The outputs of a new client's first steps."""
-    variant.model.inner.recall(None)
+    variant.model.inner.restore(None)
     return {(n, name): array for n, step in enumerate(steps) for name, array in run(step).items()}
 
 

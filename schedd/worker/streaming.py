@@ -74,7 +74,7 @@ class Streaming:
             footprint = step.footprint
         else:
             prepared = Prepared(eager, 0)
-            model.inner.recall(None)
+            model.inner.restore(None)
             footprint = footprint_of(model.footprint, self._slot.layout.size)
         profile = profile_of(runner, prepared, footprint, first, model.gpu_bytes)
         profile = replace(profile, streams=True)
@@ -99,7 +99,7 @@ class Streaming:
         for name, place in run.shared_inputs[0].items():
             segments.read_into(inputs[name], place)
         params, pace = msgspec.json.decode(run.params), self._runner.pace if run.pausable else None
-        self._model.inner.recall(run.read_state)
+        self._model.inner.restore(run.read_state)
         with contextlib.closing(self._generate(inputs, params, pace)) as parts:
             for part in parts:
                 self._send(Part(_encode(part)))
@@ -108,7 +108,7 @@ class Streaming:
                 if self._words.is_set(ControlWords.CANCEL):
                     break
         if run.write_state is not None:
-            self._model.inner.keep(run.write_state)
+            self._model.inner.save(run.write_state)
         return Done()
 
     def _generate(
@@ -122,7 +122,7 @@ class Streaming:
 
     def _example(self, between_ops: Callable[[], None], inputs: Arrays | None = None) -> _Parts:
         inputs = sample(self._shapes[0], 1) if inputs is None else inputs
-        self._model.inner.recall(None)
+        self._model.inner.restore(None)
         return self._generate(inputs, self._model.example, between_ops)
 
     def _first_part(self, between_ops: Callable[[], None], inputs: Arrays | None = None) -> bytes:

@@ -58,7 +58,7 @@ class Variant:
 
     def warm(self) -> dict[str, Array]:
         """A new client's first job, on a sample."""
-        self.model.inner.recall(None)
+        self.model.inner.restore(None)
         return self.try_on(sample(self.model.inputs, 1))
 
     def call_plainly(self, inputs: Arrays) -> Arrays:

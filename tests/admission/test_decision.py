@@ -135,7 +135,7 @@ def test_the_roofline_overrules_an_impossible_declaration():
 
 def test_policies_without_ranks_promise_nothing():
     admission = admitted({"fast": job(1, 100), "heavy": job(500)}, policy="fifo")
-    assert admission.ledger.response(admission.admitted["fast"]) is None
+    assert admission.analysis.response(admission.admitted["fast"]) is None
 
 
 def test_a_workload_without_any_profile_is_refused_not_guessed():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from schedd.devices.mig.systemd import KEEPER_SETTINGS
+from schedd.devices.mig.systemd import HOLDER_SETTINGS
 from tests.support import ROOT, schedd
 
 UNITS = sorted((ROOT / "systemd").glob("*.service"))
@@ -32,7 +32,7 @@ def test_systemd_finds_no_fault(tmp_path):
     for unit in UNITS:
         here = unit.read_text().replace("/opt/schedd/bin/schedd", sys.executable)
         (tmp_path / unit.name).write_text(here)
-    keeper = [f"{name}={value}" for name, value in KEEPER_SETTINGS.items()]
+    keeper = [f"{name}={value}" for name, value in HOLDER_SETTINGS.items()]
     (tmp_path / "schedd-keeper.service").write_text(
         "\n".join(["[Service]", f"ExecStart={sys.executable}", *keeper])
     )

@@ -70,13 +70,13 @@ def test_no_admitted_set_misses_or_exceeds_a_budget(seed, policy, split):
     layout = SPLIT if split else {}
     admission = admitted(random_set(rng), "thor", policy=policy, admission=tight, **layout)
     world = drive(World(admission, seconds=1.5), rng)
-    elapsed_ns, ledger = world.clock.now, admission.ledger
+    elapsed_ns, analysis = world.clock.now, admission.analysis
     for name, demand in admission.admitted.items():
         assert set(world.reasons(name)) == {"ok"}
         if demand.config.critical:
             assert (
                 world.worst_ms(name)
-                <= ledger.response(demand).total_ms - ledger.overhead_ms + 0.001
+                <= analysis.response(demand).total_ms - analysis.overhead_ms + 0.001
             )
     for bucket in {a for w in world.workloads.values() for a in w.buckets}:
         users = [w for w in world.workloads.values() if bucket in w.buckets]

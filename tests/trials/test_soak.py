@@ -13,7 +13,7 @@ from schedd.trials.soak.caller import ENCODINGS, connected
 from schedd.trials.soak.gauges import read_gauges
 from schedd.trials.soak.models import SHAPE, STATE, write_sum
 from schedd.trials.soak.oracles import RunningSum
-from schedd.trials.soak.report import Silence, Span, Tally, judge
+from schedd.trials.soak.report import Counts, Silence, Span, judge
 from schedd.trials.soak.workloads import Role
 from tests.daemon.workers.test_supervision import scaling
 from tests.support import eventually, raw_client, schedd, serving, until
@@ -61,7 +61,7 @@ async def caller_of(daemon):
 
 
 async def faults_of(caller):
-    report = judge(await caller.tally(), [], {}, [], [])
+    report = judge(await caller.counts(), [], {}, [], [])
     found = {kind: count for kind, count in report.faults.items() if count}
     assert len(report.problems) == len(found)
     return found
@@ -102,8 +102,8 @@ def test_a_step_that_timed_out_may_count_but_only_as_it_was_sent(step, total, ri
     [(0, 1, 10.5, 0), (1, 10.5, 20, 0), (0, 1, 12, 1), (1, 9, 20, 1), (2, 30, 30, 1)],
 )
 def test_it_notices_weights_that_answer_too_soon_or_too_long(version, first, last, wrong):
-    tally = Tally(versions={version: Span(first, last)})
-    assert judge(tally, [], {}, [], [], [Span(0, 0), Span(10, 11)]).faults["wrong"] == wrong
+    counts = Counts(versions={version: Span(first, last)})
+    assert judge(counts, [], {}, [], [], [Span(0, 0), Span(10, 11)]).faults["wrong"] == wrong
 
 
 async def test_it_notices_a_doubled_answer(daemon):
@@ -111,8 +111,8 @@ async def test_it_notices_a_doubled_answer(daemon):
         assert await caller.call("mqtt", "triple", "tensors")
         reply = await echo.receive()
         await echo.mqtt.publish(reply.topic.value, reply.payload)
-        tally = await caller.tally()
-        await until(lambda: tally.faults)
+        counts = await caller.counts()
+        await until(lambda: counts.faults)
         assert await faults_of(caller) == {"doubled": 1}
 
 
@@ -134,7 +134,7 @@ async def test_it_notices_a_missing_answer_and_a_hanging_caller(daemon):
     [("mqtt", 9, 10.5, 0), ("socket", 9, 10.5, 1), ("mqtt", 1, 9, 1), ("mqtt", 13, 43, 1)],
 )
 def test_an_outage_excuses_only_the_calls_that_it_cut_off(transport, began, ended, missing):
-    report = judge(Tally(silences=[Silence(transport, began, ended, "")]), [(10, 11)], {}, [], [])
+    report = judge(Counts(silences=[Silence(transport, began, ended, "")]), [(10, 11)], {}, [], [])
     assert (report.faults["missing"], report.lost_with_the_broker) == (missing, 1 - missing)
 
 
@@ -144,7 +144,7 @@ def test_it_notices_each_gauge_growing_but_not_a_warm_up_or_a_blip(daemon):
         assert value > 0
         for steps, grew in (((0, 5, 10, 15, 20, 25, 30, 35, 40, 45), 1), ((0, 30, 30, 30, 99), 0)):
             rounds = [base | {name: value + step} for step in steps]
-            problems = judge(Tally(), [], {}, rounds, []).problems
+            problems = judge(Counts(), [], {}, rounds, []).problems
             assert [problem.split()[:2] for problem in problems] == [[name, "grew"]] * grew
 
 
@@ -156,6 +156,6 @@ def test_its_gauges_see_descriptors_that_the_daemon_really_holds(daemon):
             stack.enter_context(socket.create_connection((host, int(port))))
             time.sleep(0.01)
         found = eventually(
-            lambda: judge(Tally(), [], {}, [before, read_gauges(daemon)], []).problems
+            lambda: judge(Counts(), [], {}, [before, read_gauges(daemon)], []).problems
         )
     assert found[0].startswith("daemon_descriptors grew")

@@ -79,7 +79,7 @@ def test_only_what_is_carried_over_is_state(name):
 def test_halving_and_compiling_leave_no_trace(key):
     model, own = load("walker", **{key: True}), stateful_models.walker()
     run = bound(model)
-    model.inner.recall(None)
+    model.inner.restore(None)
     for x in random((3, 1, 4)):
         assert_same(run({"x": x}), run_directly(own, x=x), 5e-3)
 
@@ -87,11 +87,11 @@ def test_halving_and_compiling_leave_no_trace(key):
 def test_a_step_that_is_not_kept_changes_nothing():
     model, x = load("chunks"), np.zeros((1, 4), np.float32)
     run = bound(model)
-    model.inner.recall(None)
+    model.inner.restore(None)
     run({"x": x})
-    model.inner.keep(0)
+    model.inner.save(0)
     for _ in range(4):
-        model.inner.recall(0)
+        model.inner.restore(0)
         assert_same(run({"x": x + 7}), {"output": x + 1})
 
 

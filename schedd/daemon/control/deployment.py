@@ -23,7 +23,7 @@ class Deployment:
         self.is_quarantined, self.restarts = workers.is_quarantined, workers.restarts
         self._profiles = {w: profiles[w] for w in workloads.values() if w in profiles}
         self._observed_ms: dict[str, float] = {}
-        self._recompute(admission.ledger)
+        self._recompute(admission.analysis)
 
     def relocate(self, partitions: Mapping[str, Partition]) -> None:
         """The same layout, made again."""
@@ -51,7 +51,7 @@ class Deployment:
         if observed_ms:
             self._recompute(Schedulability(self.config, self.admission.supply, now, headroom=0))
         else:
-            self._recompute(self.admission.ledger)
+            self._recompute(self.admission.analysis)
         return self.violations.keys() != before.keys()
 
     def slowdown(self, workload: Workload) -> float | None:

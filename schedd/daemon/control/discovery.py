@@ -22,13 +22,13 @@ from schedd.system import host
 _USUAL_SM_GROUP = 8
 
 
-def survey(config: Config, partitions: Mapping[str, Partition], *, measure: bool) -> Supply:
+def discover(config: Config, partitions: Mapping[str, Partition], *, measure: bool) -> Supply:
     """Blocks. `measure` times a large copy, so nothing else may be using the device."""
     if config.device.gpu_index is None:
         cores = len(os.sched_getaffinity(0))
         bandwidth = SourcedValue(host.copy_gbps(cores), "measured") if measure else None
-        pool = MemoryDomain(WHOLE, bandwidth, SourcedValue(host.available_bytes(), "measured"))
-        return Supply(CPU, None, _cores(partitions, pool))
+        domain = MemoryDomain(WHOLE, bandwidth, SourcedValue(host.available_bytes(), "measured"))
+        return Supply(CPU, None, _cores(partitions, domain))
     first = next(iter(partitions.values()))
     if not first.instance:
         return _whole_or_green(
@@ -44,21 +44,21 @@ def survey(config: Config, partitions: Mapping[str, Partition], *, measure: bool
     gpu = seen[first.name]
     capacities = {
         name: _capacity(
-            gpu, partitions[name], r.sm_count, _pool(name, r) if apart else _pool(WHOLE, gpu)
+            gpu, partitions[name], r.sm_count, _domain(name, r) if apart else _domain(WHOLE, gpu)
         )
         for name, r in seen.items()
     }
     return Supply(gpu.device_name.partition(" MIG ")[0], gpu, capacities)
 
 
-def survey_again(config: Config, partitions: Mapping[str, Partition], before: Supply) -> Supply:
+def rediscover(config: Config, partitions: Mapping[str, Partition], before: Supply) -> Supply:
     """For another layout of a device that is serving. Blocks.
 
     What was measured stands: a copy would disturb jobs, and workers now hold some of the memory.
     """
     if partitions == before.partitions:
         return before
-    shared, gpu = next(iter(before.capacities.values())).pool, before.gpu
+    shared, gpu = next(iter(before.capacities.values())).domain, before.gpu
     if gpu is None:
         return replace(before, capacities=_cores(partitions, shared))
     known = {i.uuid: c for c in before.capacities.values() if (i := c.partition.instance)}
@@ -69,15 +69,15 @@ def survey_again(config: Config, partitions: Mapping[str, Partition], before: Su
         assert partition.instance is not None
         apart = partition.instance.own_memory
         if kept := known.get(partition.instance.uuid):
-            sms, pool = kept.units, replace(kept.pool, name=name)
+            sms, domain = kept.units, replace(kept.domain, name=name)
         else:
             seen = probe_gpu(cuda_environment(config, partition), measure=apart)
-            sms, pool = seen.sm_count, _pool(name, seen)
-        capacities[name] = _capacity(gpu, partition, sms, pool if apart else shared)
+            sms, domain = seen.sm_count, _domain(name, seen)
+        capacities[name] = _capacity(gpu, partition, sms, domain if apart else shared)
     return replace(before, capacities=capacities)
 
 
-def survey_record(config: Config, record: DeviceRecord) -> Supply:
+def supply_of(config: Config, record: DeviceRecord) -> Supply:
     if config.device.gpu_index is None:
         raise ScheddError('device.id: a record describes a GPU, not the CPU: set id = "cuda:0"')
     if config.device.split != "mig":
@@ -88,15 +88,15 @@ def survey_record(config: Config, record: DeviceRecord) -> Supply:
     }
     apart = not thor.is_thor(record.device_name)
     instances = {n: Instance("", p.name, p.graphics, apart) for n, p in profiles.items()}
-    whole, capacities = _pool(WHOLE, record), {}
+    whole, capacities = _domain(WHOLE, record), {}
     for name, partition in lay_out(config, instances, ()).items():
-        pool, memory_mib = whole, profiles[name].memory_mib
+        domain, memory_mib = whole, profiles[name].memory_mib
         if apart:  # an instance's share of the memory is its share of the memory controllers
             share = memory_mib / max(profile.memory_mib for profile in record.mig_profile)
             bandwidth = whole.bandwidth_gbps
             bandwidth = bandwidth and bandwidth._replace(value=bandwidth.value * share)
-            pool = MemoryDomain(name, bandwidth, SourcedValue(memory_mib * MIB, "attribute"))
-        capacities[name] = _capacity(record, partition, usable_sms(profiles[name], state), pool)
+            domain = MemoryDomain(name, bandwidth, SourcedValue(memory_mib * MIB, "attribute"))
+        capacities[name] = _capacity(record, partition, usable_sms(profiles[name], state), domain)
     return Supply(record.device_name, record, capacities)
 
 
@@ -105,7 +105,7 @@ def with_sms_seen(supply: Supply, sms: Mapping[str, int]) -> Supply:
     if (gpu := supply.gpu) is None:
         return supply
     capacities = {
-        name: _capacity(gpu, capacity.partition, sms.get(name, capacity.units), capacity.pool)
+        name: _capacity(gpu, capacity.partition, sms.get(name, capacity.units), capacity.domain)
         for name, capacity in supply.capacities.items()
     }
     return Supply(supply.device_name, gpu, capacities)
@@ -118,20 +118,20 @@ def _whole_or_green(gpu: DeviceRecord, partitions: Mapping[str, Partition]) -> S
         groups, remainder = divmod(gpu.sm_count, group)
         for name, share in share_sms(requests, groups, group, remainder).items():
             sms[name] = len(share.groups) * group + remainder * share.with_remainder
-    pool = _pool(WHOLE, gpu)
-    capacities = {name: _capacity(gpu, p, sms[name], pool) for name, p in partitions.items()}
+    domain = _domain(WHOLE, gpu)
+    capacities = {name: _capacity(gpu, p, sms[name], domain) for name, p in partitions.items()}
     return Supply(gpu.device_name, gpu, capacities)
 
 
-def _cores(partitions: Mapping[str, Partition], pool: MemoryDomain) -> dict[str, Capacity]:
-    return {name: Capacity(p, len(p.cores), 0, pool) for name, p in partitions.items()}
+def _cores(partitions: Mapping[str, Partition], domain: MemoryDomain) -> dict[str, Capacity]:
+    return {name: Capacity(p, len(p.cores), 0, domain) for name, p in partitions.items()}
 
 
-def _capacity(gpu: DeviceRecord, partition: Partition, sms: int, pool: MemoryDomain) -> Capacity:
-    return Capacity(partition, sms, sms * gpu.max_threads_per_sm, pool)
+def _capacity(gpu: DeviceRecord, partition: Partition, sms: int, domain: MemoryDomain) -> Capacity:
+    return Capacity(partition, sms, sms * gpu.max_threads_per_sm, domain)
 
 
-def _pool(name: str, gpu: DeviceRecord) -> MemoryDomain:
+def _domain(name: str, gpu: DeviceRecord) -> MemoryDomain:
     free = gpu.free_memory_bytes
     memory = SourcedValue(free, "measured") if free else SourcedValue(gpu.memory_bytes, "attribute")
     return MemoryDomain(name, budget_bandwidth(gpu), memory)

@@ -8,7 +8,7 @@ import uvloop
 from schedd.admission.decision import Admission
 from schedd.admission.supply import Supply
 from schedd.config import Config
-from schedd.daemon.control.discovery import survey, survey_record
+from schedd.daemon.control.discovery import discover, supply_of
 from schedd.daemon.control.offline import admit_offline
 from schedd.daemon.control.online import OnlineAdmission
 from schedd.daemon.workers.manager import WorkerManager
@@ -31,13 +31,13 @@ def plan(
     if not config.partitions:
         config.check_has_workloads()
     if record:
-        return admit_offline(config, survey_record(config, record), find_faults(config, True))
+        return admit_offline(config, supply_of(config, record), find_faults(config, True))
     partitions = find_partitions(config)
     with gpu_lock_if_free(config.device.gpu_index) as free:
         if free:
-            return uvloop.run(_admit_online(config, survey(config, partitions, measure=True)))
+            return uvloop.run(_admit_online(config, discover(config, partitions, measure=True)))
         log.warning("a daemon is using the GPU, so planning from saved and declared profiles")
-        supply = survey(config, partitions, measure=False)
+        supply = discover(config, partitions, measure=False)
         return admit_offline(config, supply, find_faults(config, False))
 
 

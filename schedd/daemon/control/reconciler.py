@@ -11,7 +11,7 @@ from schedd.admission.profile import Profile
 from schedd.admission.supply import Supply
 from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
-from schedd.daemon.control.discovery import survey_again
+from schedd.daemon.control.discovery import rediscover
 from schedd.daemon.control.online import AdmissionResult, OnlineAdmission
 from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.telemetry.metrics import Metrics
@@ -134,7 +134,7 @@ class Reconciler:
         assert self.deployment is not None
         before = self.deployment.admission.supply
         partitions = await asyncio.to_thread(find_partitions, config)
-        await self.deploy(config, await asyncio.to_thread(survey_again, config, partitions, before))
+        await self.deploy(config, await asyncio.to_thread(rediscover, config, partitions, before))
 
     async def _change_mig(self, config: Config, change: Change, applier: MigApplier) -> None:
         assert self.deployment is not None

@@ -15,7 +15,7 @@ _SCALED = "ESTIMATE, scaled from elsewhere"
 
 
 def as_json(admission: Admission) -> dict[str, Any]:
-    config, analysis = admission.config, admission.ledger
+    config, analysis = admission.config, admission.analysis
     partitions = {
         name: {
             "kind": capacity.partition.kind,
@@ -55,7 +55,7 @@ def as_json(admission: Admission) -> dict[str, Any]:
 
 
 def as_text(admission: Admission) -> Iterator[str]:
-    config, analysis = admission.config, admission.ledger
+    config, analysis = admission.config, admission.analysis
     yield f"{admission.supply.device_name}, headroom {config.admission.headroom:.0%}"
     for name, capacity in admission.supply.capacities.items():
         partition = capacity.partition
@@ -66,9 +66,9 @@ def as_text(admission: Admission) -> Iterator[str]:
             *([f"isolates {', '.join(partition.isolates)}"] if partition.isolates else []),
         ]
         yield f"\npartition {name}: {'; '.join(facts)}"
-        pooled = ("bandwidth", "memory") if admission.supply.neighbours(name) else ()
+        sharing = ("bandwidth", "memory") if admission.supply.neighbours(name) else ()
         for use in analysis.uses(name):
-            yield _bar(use) + (", shared" if use.budget in pooled else "")
+            yield _bar(use) + (", shared" if use.budget in sharing else "")
     for name, workload in config.workloads.items():
         if refusal := admission.refused.get(name):
             yield f"\n{name}: {'REFUSED' if workload.required else 'left out'}\n  {refusal.reason}"

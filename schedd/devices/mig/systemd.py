@@ -16,7 +16,7 @@ _HOLDER = "schedd-keeper-"
 _HOLDER_START_S = 20
 _GRAPHICS_VARIABLE = "MIG_DEVICE_UUID"
 # It stays root, to reach this interpreter wherever that lies. It reads no input.
-KEEPER_SETTINGS = {
+HOLDER_SETTINGS = {
     "Type": "notify",
     "TimeoutStartSec": _HOLDER_START_S,
     "TimeoutStopSec": 10,
@@ -136,7 +136,7 @@ def start_holder(uuid: str) -> None:
             "--description=schedd keeper of Thor's 1g MIG instance",
             "--collect",
             "--property=IgnoreOnIsolate=yes",
-            *(f"--property={name}={value}" for name, value in KEEPER_SETTINGS.items()),
+            *(f"--property={name}={value}" for name, value in HOLDER_SETTINGS.items()),
             f"--setenv=CUDA_VISIBLE_DEVICES={uuid}",
             *(sys.executable, "-m", "schedd.devices.mig.context_holder"),
         )

@@ -100,7 +100,7 @@ def process_of(name: str, workload: WorkloadConfig, partition: Partition) -> tup
     return ("group", workload.group) if workload.group else ("own", name)
 
 
-def is_fenced(workload: WorkloadConfig, partition: Partition) -> bool:
+def is_confined(workload: WorkloadConfig, partition: Partition) -> bool:
     """Green contexts bind only schedd's own process. An outside program takes the whole GPU."""
     return not (workload.kind == "external" and partition.sm_request)
 

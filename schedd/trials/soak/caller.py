@@ -18,7 +18,7 @@ from schedd.protocol.topics import JobId
 from schedd.tensors import Array
 from schedd.trials.soak.models import SHAPE, is_right
 from schedd.trials.soak.oracles import RunningSum, version_of
-from schedd.trials.soak.report import Silence, Span, Tally
+from schedd.trials.soak.report import Counts, Silence, Span
 from schedd.trials.soak.workloads import CRITICAL, CRITICAL_HZ, ROLES, Role
 
 Encoding = Literal["json", "tensors", "shm", "image"]
@@ -44,7 +44,7 @@ class SoakClient:
     def __init__(self, seed: str) -> None:
         self.clients: dict[str, Client] = {}
         self._random = Random(seed)
-        self._tally = Tally()
+        self._counts = Counts()
         self._replies: Counter[JobId] = Counter()
         self._loops: list[asyncio.Task[None]] = []
         self._calling = False
@@ -68,15 +68,15 @@ class SoakClient:
         self._loops.clear()
 
     async def right_answers(self) -> int:
-        return self._tally.right.total()
+        return self._counts.right.total()
 
-    async def tally(self) -> Tally:
-        return self._tally
+    async def counts(self) -> Counts:
+        return self._counts
 
     def note_reply(self, job: JobId) -> None:
         self._replies[job] += 1
         if self._replies[job] > 1:
-            self._tally.fault("doubled", f"{job} was answered again")
+            self._counts.fault("doubled", f"{job} was answered again")
 
     async def call(
         self,
@@ -88,48 +88,48 @@ class SoakClient:
         hasty_s: float | None = None,
     ) -> bool:
         """Whether the job was ok. `hasty_s` is a timeout that it may well run into."""
-        tally, role, began = self._tally, self.roles[workload], time.monotonic()
+        counts, role, began = self._counts, self.roles[workload], time.monotonic()
         x = np.frombuffer(self._random.randbytes(np.prod(SHAPE).item()), np.uint8).reshape(SHAPE)
         what = f"{workload} by {transport}/{encoding}"
         state = self._sums[transport, workload] if role.kind == "sum" else None
-        tally.sent += 1
+        counts.sent += 1
         try:
             async with asyncio.timeout(self.hanging_after_s):
                 options = {"reset": reset, "timeout_s": hasty_s or self.timeout_s}
                 result = await self._infer(transport, workload, encoding, x, **options)
             if state:
                 right = state.stepped(x, result.timing.step, result["y"], reset=reset)
-                tally.steps += right
+                counts.steps += right
             elif role.kind == "tuned" and (version := version_of(result["y"], x)) is not None:
-                tally.saw_version(version, Span(time.monotonic(), began))
+                counts.saw_version(version, Span(time.monotonic(), began))
                 right = True
             else:
                 right = is_right(result, x, role.factor)
         except TimeoutError:
-            tally.fault("hanging", f"{what}: the call outlasted its timeout")
+            counts.fault("hanging", f"{what}: the call outlasted its timeout")
         except Unavailable as error:
             if state:
                 state.may_have_stepped(x, reset=reset)
             if hasty_s:
-                tally.given_up += 1
+                counts.given_up += 1
             else:
-                tally.silences.append(
+                counts.silences.append(
                     Silence(transport, began, time.monotonic(), f"{what}: {error}")
                 )
         except JobError as error:
             if state and error.reason == Reason.STATE_LOST:
                 state.lose()
-            tally.not_ok[error.reason] += 1
+            counts.not_ok[error.reason] += 1
             if role.spared or error.reason not in _BY_A_FAULT:
-                tally.fault("undeserved", f"{what}: {error}")
+                counts.fault("undeserved", f"{what}: {error}")
         except Exception as error:
-            tally.fault("wrong", f"{what}: {error!r}")
+            counts.fault("wrong", f"{what}: {error!r}")
         else:
             if right:
-                tally.right[f"{transport}/{encoding}"] += 1
-                tally.slowest_s = max(tally.slowest_s, time.monotonic() - began)
+                counts.right[f"{transport}/{encoding}"] += 1
+                counts.slowest_s = max(counts.slowest_s, time.monotonic() - began)
                 return True
-            tally.fault("wrong", f"{what}: {dict(result)} does not follow from {x.ravel()}")
+            counts.fault("wrong", f"{what}: {dict(result)} does not follow from {x.ravel()}")
         return False
 
     async def _infer(

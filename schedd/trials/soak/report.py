@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Counts:
     sent: int = 0
     right: Counter[str] = field(default_factory=Counter)  # by transport and encoding
     not_ok: Counter[str] = field(default_factory=Counter)  # by reason
@@ -54,8 +54,8 @@ class Tally:
         first, last = self.versions.get(version, span)
         self.versions[version] = Span(min(first, span.first), max(last, span.last))
 
-    def __add__(self, other: "Tally") -> "Tally":
-        both = Tally(
+    def __add__(self, other: "Counts") -> "Counts":
+        both = Counts(
             self.sent + other.sent,
             self.right + other.right,
             self.not_ok + other.not_ok,
@@ -87,7 +87,7 @@ class Report:
 
 
 def judge(
-    tally: Tally,
+    counts: Counts,
     outages: Sequence[tuple[float, float]],
     injected: Mapping[str, int],
     rounds: Sequence[Gauges],
@@ -98,30 +98,32 @@ def judge(
 
     `weight_reloads` are the reloads that brought each version of the weights.
     """
-    tally, excused = tally + Tally(), 0
-    for transport, began, ended, detail in tally.silences:
+    counts, excused = counts + Counts(), 0
+    for transport, began, ended, detail in counts.silences:
         cut_off = any(began <= up + _NOTICED_WITHIN_S and down <= ended for down, up in outages)
         if transport == "mqtt" and cut_off:
             excused += 1
         else:
-            tally.fault("missing", detail)
-    for version, (first, last) in tally.versions.items():
+            counts.fault("missing", detail)
+    for version, (first, last) in counts.versions.items():
         if version not in range(len(weight_reloads)) or first < weight_reloads[version].first:
-            tally.fault("wrong", f"version {version} of the weights answered before its reload")
+            counts.fault("wrong", f"version {version} of the weights answered before its reload")
         elif any(last > later.last for later in weight_reloads[version + 1 :]):
-            tally.fault("wrong", f"version {version} of the weights answered after the next reload")
+            counts.fault(
+                "wrong", f"version {version} of the weights answered after the next reload"
+            )
     gauges = {name: [each[name] for each in rounds] for name in (rounds[0] if rounds else ())}
-    problems = [f"{n} {kind}, such as {tally.examples[kind]}" for kind, n in tally.faults.items()]
+    problems = [f"{n} {kind}, such as {counts.examples[kind]}" for kind, n in counts.faults.items()]
     problems += filter(None, (_growth(name, values) for name, values in gauges.items()))
     return Report(
-        tally.sent,
-        dict(sorted(tally.right.items())),
-        round(tally.slowest_s, 3),
-        tally.steps,
-        tally.given_up,
-        dict(tally.not_ok),
+        counts.sent,
+        dict(sorted(counts.right.items())),
+        round(counts.slowest_s, 3),
+        counts.steps,
+        counts.given_up,
+        dict(counts.not_ok),
         excused,
-        {kind: tally.faults[kind] for kind in get_args(Fault)},
+        {kind: counts.faults[kind] for kind in get_args(Fault)},
         dict(injected),
         gauges,
         [*problems, *mishaps],

@@ -20,7 +20,7 @@ from schedd.trials.remote import Remote
 from schedd.trials.soak.caller import ENCODINGS
 from schedd.trials.soak.chaos import Chaos
 from schedd.trials.soak.gauges import read_gauges
-from schedd.trials.soak.report import Gauges, Report, Tally, judge
+from schedd.trials.soak.report import Counts, Gauges, Report, judge
 from schedd.trials.soak.workloads import ROLES, SoakWorkloads
 
 _TRANSPORTS = ("mqtt", "socket")
@@ -68,11 +68,11 @@ def soak(plan: SoakPlan, broker: TrialBroker, tell: Callable[[str], None]) -> Re
         except ScheddError as error:
             mishaps.append(str(error))
             _ask_all(callers, "finish")
-        tally = sum(_ask_all(callers, "tally"), Tally())
+        counts = sum(_ask_all(callers, "counts"), Counts())
         ways = (f"{transport}/{encoding}" for transport in _TRANSPORTS for encoding in ENCODINGS)
-        mishaps += (f"no job was ok by {way}" for way in ways if not tally.right[way])
+        mishaps += (f"no job was ok by {way}" for way in ways if not counts.right[way])
         mishaps += _stop(daemon)
-        return judge(tally, chaos.outages, chaos.injected, rounds, mishaps, chaos.weight_reloads)
+        return judge(counts, chaos.outages, chaos.injected, rounds, mishaps, chaos.weight_reloads)
 
 
 def _load(callers: Sequence[Remote], chaos: Chaos, jobs: float, give_up: float) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from schedd.client import JobError
 from schedd.config import Config
-from schedd.daemon.control.discovery import survey_again, survey_record
+from schedd.daemon.control.discovery import rediscover, supply_of
 from schedd.daemon.workers.specs import assign
 from schedd.devices import load_record
 from schedd.devices.partitions.layout import lay_out
@@ -116,8 +116,8 @@ def gpu_config(split, **sms):
 def test_a_new_green_layout_needs_no_probe_and_replaces_the_one_process():
     old, new = gpu_config("green", a=16, b=32), gpu_config("green", a=16, b=64)
     old.check_reloadable(new)
-    before = survey_record(old, load_record("h100"))
-    after = survey_again(new, lay_out(new, {}, ()), before)
+    before = supply_of(old, load_record("h100"))
+    after = rediscover(new, lay_out(new, {}, ()), before)
     assert [capacity.units for capacity in after.capacities.values()] == [16, 64]
     models = {name: (workload, name) for name, workload in old.workloads.items()}
     (was,), (becomes,) = (assign(old, s.partitions, models) for s in (before, after))
@@ -125,6 +125,6 @@ def test_a_new_green_layout_needs_no_probe_and_replaces_the_one_process():
 
     whole = gpu_config("none", a=16)
     old.check_reloadable(whole)
-    assert survey_again(whole, lay_out(whole, {}, ()), before).capacities["device"].units == 132
+    assert rediscover(whole, lay_out(whole, {}, ()), before).capacities["device"].units == 132
     with pytest.raises(ScheddError, match="device: only a restart"):
         old.check_reloadable(gpu_config("mig", a=16))

@@ -33,7 +33,7 @@ def test_serve_applies_the_layout_and_budgets_by_what_cuda_sees(thor, monkeypatc
         return load_record("thor").model_copy(update={"sm_count": sms})
 
     monkeypatch.setattr(discovery, "probe_gpu", probe_gpu)
-    supply = discovery.survey(THOR, partitions, measure=True)
+    supply = discovery.discover(THOR, partitions, measure=True)
     assert [capacity.threads for capacity in supply.capacities.values()] == [12 * 1536, 8 * 1536]
     assert supply.neighbours("control") == ["display"]
 

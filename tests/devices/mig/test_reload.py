@@ -107,7 +107,7 @@ async def robot(h100, mosquitto, tmp_path, monkeypatch):
     monkeypatch.setattr(remote_apply, "_address", lambda _: f"\0schedd-test/{os.getpid()}/loan")
     robot = Robot(h100, mosquitto, tmp_path)
     ensure_layout(robot.config)
-    supply = discovery.survey(robot.config, acquire.find_partitions(robot.config), measure=True)
+    supply = discovery.discover(robot.config, acquire.find_partitions(robot.config), measure=True)
     daemon = main.Daemon(robot.config, lambda: robot.config, Notifier(), robot.hang_up)
     running = asyncio.create_task(daemon.run(supply))
     try:
