@@ -112,7 +112,7 @@ def test_a_second_answer_is_an_error_that_names_the_job():
 
 
 def test_only_the_scheduler_assigns_to_workloads_and_started_jobs():
-    fields = {*vars(Workload("w", "p")), *Job.__slots__} - {"send_part"}
+    fields = {*vars(Workload("w", "p")), *Job.__slots__}
     found = [
         f"{path}:{node.lineno}"
         for path in (ROOT / "schedd/daemon").rglob("*.py")

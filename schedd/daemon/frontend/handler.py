@@ -258,10 +258,10 @@ class RequestHandler:
         ticket, transit_ms = _ticket(context, workload, request.options)
         context.has_deadline = ticket.has_deadline
         self._move(context, "scheduled")
-        job = Job(context.header.id, ticket, request, functools.partial(self._respond, context))
-        job.transit_ms, job.connection = transit_ms, None if origin.uid is None else origin
-        if workload.model.streams:
-            job.send_part = functools.partial(self._send_part, context, workload)
+        respond = functools.partial(self._respond, context)
+        send_part = functools.partial(self._send_part, context, workload)
+        connection = None if origin.uid is None else origin
+        job = Job(context.header.id, ticket, request, respond, send_part, transit_ms, connection)
         self._driver.post(events.Arrived(workload, job))
 
     # After the scheduler.

@@ -52,6 +52,7 @@ def test_disb(tmp_path):
     assert all(row["misses"] == row["misses_alone"] == 0 for row in (a, real))
 
 
+@pytest.mark.serial
 def test_overhead(tmp_path):
     status, found = bench(tmp_path, "overhead --parts calls,small-jobs --seconds 0.05")
     assert (status, found["failures"]) == (0, [])
