@@ -14,14 +14,15 @@ from schedd.protocol.messages import Reason
 from schedd.trials.daemon import TrialDaemon
 from schedd.trials.soak.report import Gauges
 
-_SWEPT_WITHIN_S = 10  # the daemon closes removed segments by a timer
+_SWEPT_WITHIN_S = 15  # the daemon and its workers close removed segments by a timer
 
 
 def read_gauges(daemon: TrialDaemon) -> Gauges:
     process = psutil.Process(daemon.process.pid)
     give_up = time.monotonic() + _SWEPT_WITHIN_S
-    while not all(map(Path.exists, _segments(process))) and time.monotonic() < give_up:
-        time.sleep(0.1)
+    for each in (process, *process.children(recursive=True)):
+        while not all(map(Path.exists, _segments(each))) and time.monotonic() < give_up:
+            time.sleep(0.1)
     own_mib, own_descriptors = _held(process)
     children = []
     for child in process.children(recursive=True):
