@@ -19,7 +19,8 @@ def enqueue(workload: Workload, job: Job, others: RunQueue, now_ns: int) -> Fail
     config = reservation.config
     older = waiting.newest_from(job.id.client) if config.queue == "latest" else None
     if job.ticket.has_deadline and not reservation.runs_late:
-        wait_ns = max(0, others.wait_ns(workload, now_ns) - (runs.typical_ns if older else 0))
+        replaced_ns = workload.backlog_per_job_ns if older else 0
+        wait_ns = max(0, others.wait_ns(workload, now_ns) - replaced_ns)
         if wait_ns + workload.fastest_ns > (left_ns := job.ticket.deadline_ns - now_ns):
             detail = (
                 f"it would wait {wait_ns / 1e6:.2f} ms and run at least "

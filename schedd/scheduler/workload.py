@@ -145,6 +145,13 @@ class Workload:
         """The least that a job may take."""
         return min(self.runs.fastest_ns, self.model.quickest_ms * 1e6)
 
+    @property
+    def backlog_per_job_ns(self) -> int:
+        """A typical run includes blocking and waking, which only the first of a burst pays. No
+        promised job may be refused on that guess, so critical work counts at its least.
+        """
+        return int(self.fastest_ns) if self.critical else self.runs.typical_ns
+
     def can_finish(self, job: Job, now_ns: int) -> bool:
         deadline_ns = job.ticket.deadline_ns
         in_time = deadline_ns == math.inf or now_ns + self.fastest_ns <= deadline_ns
@@ -164,9 +171,9 @@ class Workload:
     def lane(self, now_ns: int) -> Lane:
         job, head = self.running, self.running or self.waiting.head
         assert head is not None
-        typical_ns = self.runs.typical_ns
+        each_ns = self.backlog_per_job_ns
         waiting = self.waiting.due(now_ns) if self.critical else len(self.waiting)
-        left_ns = max(0, typical_ns - job.run_ns(now_ns)) if job else 0
+        left_ns = max(0, each_ns - job.run_ns(now_ns)) if job else 0
         return Lane(
             id(self),
             self.reservation.traits,
@@ -174,7 +181,7 @@ class Workload:
             job is not None,
             job.pausable if job else self.pausable,
             head.running_since_ns,
-            waiting // self.model.batches[-1] * typical_ns + left_ns,
+            waiting // self.model.batches[-1] * each_ns + left_ns,
             self._usage(now_ns),
         )
 

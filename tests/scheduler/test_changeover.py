@@ -1,9 +1,10 @@
 """Switches of mode, with the real driver and policies in simulated time."""
 
+import itertools
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from schedd.scheduler.bandwidth import DEPTH_NS
@@ -104,6 +105,7 @@ def broken_promises(world):
 
 
 @settings(max_examples=40)
+@example(102, False)  # a burst, after jobs that were each blocked
 @given(st.integers(0, 10**6), st.booleans())
 def test_no_switch_costs_a_workload_in_the_mode_a_job(seed, split):
     world = switched_at_random(seed, split)
@@ -123,6 +125,23 @@ def test_a_job_never_waits_for_the_work_of_both_modes(waits, monkeypatch):
     world.switch_at(12, "b", lambda: world.send("new"))
     assert world.run().reasons("both") == ["ok" if waits else "deadline"]
     assert world.reasons("old") == world.reasons("new") == ["ok"]
+
+
+@pytest.mark.parametrize("last", ["burst", "other"])
+def test_a_burst_is_not_refused_for_the_blocking_that_single_jobs_met(last):
+    workloads = {
+        "burst": job(1, 100, 8, burst=4, jitter_ms=0),
+        "other": job(1, 1, 9.7),
+        "heavy": job(500, profile={"blocking_ms": 2}),
+    }
+    world = world_of(workloads, 1, a={})
+    world.keep_busy("heavy")
+    unforeseen = itertools.accumulate(random.Random(0).choices(range(11, 30), k=22))
+    world.send_at([*unforeseen, *[700] * (4 if last == "burst" else 3)], "burst")
+    world.send_at([700] * (last == "other"), "other")
+    world.run()
+    assert world.workloads["burst"].runs.typical_ns > 3 * MS
+    assert set(world.reasons("burst") + world.reasons("other")) == {"ok"}
 
 
 def test_a_long_job_of_the_old_mode_finishes_in_the_background():
