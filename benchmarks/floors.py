@@ -21,7 +21,8 @@ from schedd.trials.catalog import GPU_MODELS
 
 
 def main(record="h100"):
-    config = Config.model_validate({"workloads": GPU_MODELS})
+    halved = {name: table for name, table in GPU_MODELS.items() if "half" in table["args"]}
+    config = Config.model_validate({"workloads": halved})
     supply = supply_of(config, load_record(record))
     print("model         GFLOP  weights MB  floor ms")
     for name, workload in config.workloads.items():

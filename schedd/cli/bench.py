@@ -40,7 +40,7 @@ def interference(
         str,
         typer.Option(
             metavar="NAME[=JOBS],...",
-            help="socket or mqtt, each also with -poisson, -group or -host; processes, "
+            help="socket or mqtt, each also with -poisson, -group or -host; policy; processes, "
             "processes-poisson, streams, mps, green; detr, whisper, distilbert, gpt2; "
             "or the families schedd, alternatives, untuned and all (the first two).",
         ),
@@ -61,10 +61,11 @@ def interference(
             raise ScheddError(f"write the options after {context.invoked_subcommand}")
         return
     from schedd.trials.bench import interference
-    from schedd.trials.bench.setups import BACKGROUNDS, choose
+    from schedd.trials.bench.plan import InterferencePlan
+    from schedd.trials.bench.setups import BACKGROUNDS, choose, with_references
 
-    chosen = choose(setups.split(","), jobs, other_jobs)
-    plan = interference.InterferencePlan(
+    chosen = with_references(choose(setups.split(","), jobs, other_jobs))
+    plan = InterferencePlan(
         chosen, _among(backgrounds.split(","), BACKGROUNDS), round_jobs, settle_jobs
     )
     with _reported(device, broker, out, as_json) as session:
@@ -138,7 +139,7 @@ def preemption(
 ) -> None:
     """Measure preemption of outside programs and uncaptured models, and their blocking times."""
     from schedd.trials.bench import preemption
-    from schedd.trials.bench.interference import InterferencePlan
+    from schedd.trials.bench.plan import InterferencePlan
     from schedd.trials.bench.setups import ROW_FAMILIES
 
     words = _among(rows.split(","), [*ROW_FAMILIES, *ROW_FAMILIES["all"]])

@@ -35,6 +35,14 @@ def small(batch: int = 1) -> Table:
     return model("loads:decode", {"x": ("float32", [batch, 256])}, width=256, layers=2)
 
 
+def policy(hidden: int = 512) -> Table:
+    inputs: dict[str, tuple[DType, list[Any]]] = {
+        "obs": ("float32", [1, 96]),
+        "h_in": ("float32", [1, hidden]),
+    }
+    return model("loads:Policy", inputs, hidden=hidden) | {"state": {"h_in": "h_out"}}
+
+
 GPU_MODELS = {
     "resnet": classifier("resnet50", 1),
     "vit": classifier("vit", 32, large=True),
@@ -44,8 +52,10 @@ GPU_MODELS = {
     "whisper": model("networks:Whisper", {"features": ("float32", [1, 80, 3000])}, half=True),
     "distilbert": distilbert(128, half=True),
     "gpt2": model("networks:Gpt2Step", {"token": ("int64", [1, 1])}, half=True),
+    "policy": policy(),
 }
 CPU_MODELS = dict.fromkeys(GPU_MODELS, small()) | {
+    "policy": policy(16),
     "vit": small(256),
     "gemm": model("loads:Gemm", {"x": ("float32", [1, 256])}, width=256),
 }

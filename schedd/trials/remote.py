@@ -33,16 +33,23 @@ class Remote:
         theirs.close()
         self._owed = ["start"]
         self._lost: str | None = None
+        self._dismissed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.terminate()
+        self.dismiss()
         self._process.join(_LEAVE_S)
         self._process.kill()
         self._process.join()
         self._pipe.close()
+
+    def dismiss(self) -> None:
+        """Does not wait, so that several can leave side by side."""
+        if not self._dismissed:  # a second signal would cut its leaving short
+            self._dismissed = True
+            self._process.terminate()
 
     def tell(self, method: str, *arguments: Any) -> None:
         """Does not wait. Whatever goes wrong is raised by `answer`."""

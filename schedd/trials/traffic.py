@@ -20,6 +20,7 @@ from schedd.trials.daemon import TrialDaemon
 
 Outcome = TypeVar("Outcome")
 _SPIN_S = 0.002  # the event loop's timers are only good to a millisecond
+_LAST_SPIN_S = 50e-6  # longer than a turn of the event loop, which would make a job late
 # A trial's holds do no work, so one overruns only on a busy machine, which its latencies show.
 warnings.filterwarnings("ignore", category=HoldOverrun, module=r"schedd\.trials\.")
 
@@ -52,10 +53,18 @@ async def on_time(
 ) -> list[Outcome]:
     """Calls `send` with each job's number and its due time, which is on the monotonic clock."""
 
+    unanswered = 0
+
     async def spin_then_send(number: int, due: float) -> Outcome:
-        while time.monotonic() < due:
+        nonlocal unanswered
+        while time.monotonic() < due - (0 if unanswered else _LAST_SPIN_S):
             await asyncio.sleep(0)  # replies to earlier jobs are read meanwhile
-        return await send(number, due)
+        unanswered += 1
+        while time.monotonic() < due:
+            pass
+        outcome = await send(number, due)
+        unanswered -= 1
+        return outcome
 
     tasks = []
     gc.disable()  # or this process's own collections would show as latency

@@ -1,4 +1,4 @@
-"""Separate processes, priority streams, MPS and green contexts, each at its best."""
+"""Bare replays; and processes, priority streams, MPS and green contexts, each at its best."""
 
 import contextlib
 import tempfile
@@ -9,7 +9,7 @@ from schedd.errors import ScheddError
 from schedd.trials.bench.arrivals import periodic
 from schedd.trials.bench.contender import Contender, Load
 from schedd.trials.bench.mps import mps_environment
-from schedd.trials.bench.records import Figure, Model, Round, per_second
+from schedd.trials.bench.records import Figure, Model, per_second
 from schedd.trials.bench.sender import with_misses
 from schedd.trials.bench.session import Session
 from schedd.trials.bench.setups import SETUPS, Seat
@@ -19,12 +19,12 @@ from schedd.trials.traffic import percentile
 _URGENT, _REST = Seat(urgent=True), Seat(urgent=False)
 _LOADING_S, _CAPTURE_S = 120, 45  # after which a process counts as hung
 _EIGHTHS = (1, 2, 3)
-_PILOT_JOBS, _PILOT_SKIP = 40, 5
+_PILOT_JOBS, _PILOT_SKIP = 24, 4
 _LEAST_SHARE = 0.7  # of the background's solo rate x free time, for a split to be considered
 
 
 class Alternatives:
-    """Its processes start loading at once. One of them also times the bare replays."""
+    """Its processes start loading at once."""
 
     def __init__(
         self,
@@ -35,21 +35,25 @@ class Alternatives:
     ) -> None:
         self._bench, self._backgrounds = bench, backgrounds
         self._setups = [name for name in setups if SETUPS[name].baseline]
-        self._criticals = sorted({SETUPS[name].critical for name in setups})
+        self._bare = [name for name in setups if name == SETUPS[name].bare]
+        self._criticals = sorted({SETUPS[name].critical for name in self._bare})
         self._loaded_by = time.monotonic() + _LOADING_S
         self._replay_ms: dict[str, float] = {}
         self._processes: dict[str, tuple[Remote, Remote]] = {}  # critical and background
         baselines = {SETUPS[name].baseline for name in self._setups}
         both = ["resnet", *backgrounds]
+        started: list[Remote] = []
 
         def bare(models: Sequence[str], **env: str) -> Remote:
             tables = {model: bench.models[model] for model in models}
-            return stack.enter_context(bench.bare(tables, **env))
+            started.append(stack.enter_context(bench.bare(tables, **env)))
+            return started[-1]
 
         self._alone = bare(self._criticals)
-        if baselines & {"processes", "streams"}:
-            shared = bare(both)
-            self._processes |= {"processes": (self._alone, shared), "streams": (shared, shared)}
+        self._loader = bare(both if "streams" in baselines else backgrounds)
+        for name, sender in {"processes": self._alone, "streams": self._loader}.items():
+            if name in baselines:
+                self._processes[name] = sender, self._loader
         if "green" in baselines:
             # With fewer hardware queues, its streams would wait for each other.
             green = bare(both, CUDA_DEVICE_MAX_CONNECTIONS="32")
@@ -68,11 +72,14 @@ class Alternatives:
                     bare(backgrounds, **env, CUDA_MPS_CLIENT_PRIORITY="1"),
                 )
                 self._setups.append("mps")
+        for process in started:
+            stack.callback(process.dismiss)
 
     def contenders(self) -> list[Contender]:
         """Captures the graphs, so a daemon must have finished profiling."""
         bench = self._bench
         wanted = {(self._alone, model, _URGENT) for model in self._criticals}
+        wanted |= {(self._loader, model, _REST) for model in self._backgrounds}
         for sender, loader in self._processes.values():
             wanted |= {(sender, "resnet", _URGENT)}
             wanted |= {(loader, model, _REST) for model in self._backgrounds}
@@ -92,7 +99,18 @@ class Alternatives:
                 except ScheddError as error:
                     raise errors.get(self._alone, error) from None
                 bench.write(Model(model, replay_ms=self._replay_ms[model]))
-        return [each for name in self._setups for each in self._ready(name, errors)]
+        if self._loader in errors:
+            bench.fail("the bare backgrounds", errors[self._loader])
+        solos = {} if self._loader in errors else self._loads(self._loader)
+        contenders = [
+            Contender(name, model, self._alone, _job(model, _URGENT), {}, solos)
+            for name in self._bare
+            if (model := SETUPS[name].critical) in self._replay_ms
+        ]
+        return contenders + [each for name in self._setups for each in self._ready(name, errors)]
+
+    def _loads(self, process: Remote, seat: Seat = _REST) -> dict[str, Load]:
+        return {model: Load(process, [_job(model, seat)]) for model in self._backgrounds}
 
     def _ready(self, name: str, errors: Mapping[Remote, ScheddError]) -> list[Contender]:
         with self._bench.attempt(name):
@@ -101,7 +119,7 @@ class Alternatives:
                 raise error
             if name == "mps":
                 self._mps.ask("check_in_use")
-            loads = {model: Load(loader, [_job(model, _REST)]) for model in self._backgrounds}
+            loads = self._loads(loader)
             whole = Contender(name, "resnet", sender, _job("resnet", _URGENT), loads, loads)
             return self._best_splits(whole) if name == "green" else [whole]
         return []
@@ -114,7 +132,7 @@ class Alternatives:
                 model: process.ask("prepare", _job(model, seat), model, seat, timeout_s=_CAPTURE_S)
                 for model, seat in {"resnet": own, **dict.fromkeys(whole.loads, rest)}.items()
             }
-            loads = {model: Load(process, [_job(model, rest)]) for model in whole.loads}
+            loads = self._loads(process, rest)
             rest_sms = sms[self._backgrounds[0]]
             splits[f"{sms['resnet']} + {rest_sms} SMs"] = _job("resnet", own), loads
             splits[f"all + {rest_sms} SMs"] = whole.job, loads
@@ -125,27 +143,22 @@ class Alternatives:
 
     def _best_splits(self, whole: Contender) -> list[Contender]:
         """A pilot finds each background's, by the 90th percentile, which few jobs can tell."""
+        self._bench.say("trying splits of green contexts")
         rate_hz = SETUPS[whole.setup].rate_hz
         times = periodic(rate_hz, _PILOT_JOBS + _PILOT_SKIP)
         free = 1 - rate_hz * self._replay_ms.get("resnet", 0) / 1e3
         splits = self._splits(whole)
-
-        def tail(played: Round) -> float:
-            return percentile(with_misses(played.latencies["resnet"].client), 90)
-
-        by_job = {split.job: split for split in splits}
-        alone = {job: tail(each.round(None, times, _PILOT_SKIP)) for job, each in by_job.items()}
         winners: dict[int, list[str]] = {}
         for background in self._backgrounds:
             solo = per_second([whole.solo(background, times[-1]).pace]) or 1
             scores = []
             for split in splits:
                 played = split.round(background, times, _PILOT_SKIP)
-                added = tail(played) - alone[split.job]
+                tail = percentile(with_misses(played.latencies["resnet"].client), 90)
                 share = (per_second([played.pace]) or 0) / (solo * free)
-                scores.append((added, share))
+                scores.append((tail, share))
                 name = f"green pilot, {background}, {split.variant}"
-                self._bench.write(Figure(f"{name}: added p90", added, "ms"))
+                self._bench.write(Figure(f"{name}: loaded p90", tail, "ms"))
                 self._bench.write(Figure(f"{name}: throughput", 100 * share, "%"))
             winners.setdefault(best_split(scores), []).append(background)
         return [
@@ -155,7 +168,7 @@ class Alternatives:
 
 
 def best_split(scores: Sequence[tuple[float, float]]) -> int:
-    """From each one's added latency and share: the least latency that starves nobody."""
+    """From each one's loaded latency and share: the least latency that starves nobody."""
     return min(range(len(scores)), key=lambda i: (scores[i][1] < _LEAST_SHARE, scores[i][0]))
 
 

@@ -16,7 +16,7 @@ from schedd.config import WorkloadConfig
 from schedd.devices.partitions.shares import SmRequest
 from schedd.errors import ScheddError
 from schedd.trials.bench.replay import CpuReplay, CudaStream, Replay, build, plain_call
-from schedd.trials.bench.sender import DIFFERENT_INPUTS, Sender, varied_inputs
+from schedd.trials.bench.sender import Sender, varied_inputs
 from schedd.trials.bench.setups import Seat
 from schedd.trials.catalog import Table
 from schedd.worker.cuda.context import open_context
@@ -70,10 +70,10 @@ class Bare(Sender, contextlib.AsyncExitStack):
         (inputs,) = varied_inputs(config.signature, 1)
         self._add(name, plain_call(module, inputs, self._device, graphed))
 
-    async def prepare(self, name: str, model: str, seat: Seat, varied: bool = True) -> int:
-        """Gives how many SMs it has. Unless `varied`, its input lies in pinned memory already."""
+    async def prepare(self, name: str, model: str, seat: Seat) -> int:
+        """Gives how many SMs it has. Its input lies in pinned memory already."""
         module, config = self._models[model]
-        first, *frames = varied_inputs(config.signature, 1 + DIFFERENT_INPUTS * varied)
+        (first,) = varied_inputs(config.signature, 1)
         replay: Replay
         if self._on_gpu:
             replay, sms = self._stream(seat).capture(module, first), self._stream(seat).context.sms
@@ -82,12 +82,8 @@ class Bare(Sender, contextlib.AsyncExitStack):
         else:
             replay, sms = CpuReplay(module, first), 0
 
-        async def job(number: int) -> None:
-            for key, array in frames[number % len(frames)].items() if frames else ():
-                replay.inputs[key][...] = array
-            replay.run()
-
-        self._replays[name], self.jobs[name] = replay, job
+        self._replays[name] = replay
+        self._add(name, replay.run)
         gc.freeze()
         return sms
 

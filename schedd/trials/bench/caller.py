@@ -16,6 +16,7 @@ from schedd.transport.addresses import broker_address
 from schedd.transport.credentials import Broker
 from schedd.transport.mqtt import MqttConnection
 from schedd.trials.bench.served import TIMEOUT_S, Served
+from schedd.trials.remote import Remote
 
 
 class OverheadClient(Served):
@@ -87,6 +88,10 @@ class OverheadClient(Served):
         self.push_async_callback(link.close)
         await connected.wait()
         return link
+
+
+def caller() -> Remote:
+    return Remote(f"{__name__}:OverheadClient")
 
 
 def _photo_like(height: int, width: int) -> bytes:

@@ -21,7 +21,7 @@ _SIZES = {"tiny": (8, 8), "224x224": (224, 224), "1080p": (1080, 1920)}
 _RATE_HZ = 100
 _ROUNDS = 2
 _WARMUP_JOBS = 8
-_HANDLE_BYTES = 256  # a little less than an `shm` request
+HANDLE_BYTES = 256  # a little less than an `shm` request
 _BUSY = 0.6  # a slow call is made less often, or it would queue behind the last
 
 
@@ -56,14 +56,12 @@ def measure(
     cases = [*_through_schedd(urls, callers)]
     for model in models(bench):
         name = f"{model}, bare replay"
-        cases.append(Case(name, bare, ("prepare", name, model, Seat(urgent=True), False)))
+        cases.append(Case(name, bare, ("prepare", name, model, Seat(urgent=True))))
     if "mqtt" in callers:
         with bench.attempt("broker echo"):
             sizes = {f"{name}, broker echo": math.prod(size) * 3 for name, size in _SIZES.items()}
-            sizes["handle, broker echo"] = _HANDLE_BYTES
-            topic = f"schedd-bench/{bench.run.replace(':', '')}"
-            echoer.ask("answer_echoes", urls["mqtt"], topic)
-            callers["mqtt"].ask("prepare_echoes", urls["mqtt"], topic, sizes)
+            sizes["handle, broker echo"] = HANDLE_BYTES
+            prepare_echoes(bench, urls["mqtt"], callers["mqtt"], echoer, sizes)
             cases += [Case(name, callers["mqtt"]) for name in sizes]
 
     parts = {}
@@ -81,6 +79,15 @@ def measure(
         for name, part in parts.items():
             with bench.attempt(name):
                 bench.write(play(Round("call", name), {name: part}, None, (0, part.times[-1])))
+
+
+def prepare_echoes(
+    bench: Session, url: str, sender: Remote, echoer: Remote, sizes: Mapping[str, int]
+) -> None:
+    """`sizes` gives each job's name and bytes."""
+    topic = f"schedd-bench/{bench.run.replace(':', '')}"
+    echoer.ask("answer_echoes", url, topic)
+    sender.ask("prepare_echoes", url, topic, sizes)
 
 
 def _through_schedd(urls: Mapping[str, str], callers: Mapping[str, Remote]) -> Iterator[Case]:

@@ -1,147 +1,114 @@
-"""What a background adds to a critical model's latency, under each way of sharing.
+"""A critical model's latency beside a background, under each way of sharing, and bare.
 
-Short rounds take turns, so that drift hits every contender alike, alone and loaded.
+Short rounds take turns, so that drift hits every contender alike.
 """
 
 import contextlib
-import math
+import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from schedd.errors import ScheddError
+from schedd.trials.bench import calls
 from schedd.trials.bench.alternatives import Alternatives
-from schedd.trials.bench.arrivals import admitting, periodic, poisson
+from schedd.trials.bench.arrivals import periodic
+from schedd.trials.bench.caller import caller
 from schedd.trials.bench.contender import Contender, Load
+from schedd.trials.bench.plan import DEADLINE_MS, SOLO_S, InterferencePlan, Turn
+from schedd.trials.bench.records import Round
 from schedd.trials.bench.sender import DIFFERENT_INPUTS
-from schedd.trials.bench.served import served
 from schedd.trials.bench.session import Session, transport_url
-from schedd.trials.bench.setups import SETUPS
-from schedd.trials.catalog import Table, critical
+from schedd.trials.bench.setups import ECHO, POLICY, SETUPS
+from schedd.trials.bench.timer import timer, watching
+from schedd.trials.catalog import Table
 from schedd.trials.daemon import TrialDaemon
 from schedd.trials.remote import Remote
 
-DEADLINE_MS = 100  # room for a Poisson burst. It is the same for all, so that none outranks one
 _WARM_UP_JOBS = 2 * DIFFERENT_INPUTS + 4  # a frame is pinned once it has come twice
-_SOLO_S = 0.4
-_ROUNDS_A_SOLO = 10
-
-
-class InterferencePlan(NamedTuple):
-    jobs: Mapping[str, int]  # that count, by set-up, alone and beside each background
-    backgrounds: Sequence[str]
-    round_jobs: int = 100
-    settle_jobs: int = 8  # sent at each round's start, and not counted
-
-    def rounds(self, name: str) -> list[list[float]]:
-        """Each round's arrivals. They are the same alone and loaded, and for every contender."""
-        setup, jobs = SETUPS[name], self.jobs[name]
-        count = max(2, math.ceil(jobs / self.round_jobs))  # the control needs two
-        sizes = [self.settle_jobs + len(range(n, jobs, count)) for n in range(count)]
-        return [
-            poisson(setup.rate_hz, size, seed) if setup.poisson else periodic(setup.rate_hz, size)
-            for seed, size in enumerate(sizes)
-        ]
-
-    def seconds(self) -> float:
-        loads = len(self.backgrounds)
-        return sum(
-            (1 + loads) * (times[-1] + 0.04) + loads * (_SOLO_S + 0.15) * (n % _ROUNDS_A_SOLO == 0)
-            for name in self.jobs
-            for n, times in enumerate(self.rounds(name))
-        )
-
-    def stages(self) -> list[list[str]]:
-        """The set-ups that one daemon serves. A GPU takes one at a time."""
-        stages: dict[tuple[bool, bool], list[str]] = {}
-        for name in self.jobs:
-            setup = SETUPS[name]
-            stages.setdefault((setup.critical != "resnet", not setup.gates), []).append(name)
-        return [stages[key] for key in sorted(stages)]
-
-    def workloads(
-        self, names: Sequence[str], models: Mapping[str, Table], deadline_ms: float
-    ) -> dict[str, Table]:
-        workloads: dict[str, Table] = {}
-        for name in names:
-            setup = SETUPS[name]
-            group = {"group": "shared"} if setup.grouped else {}
-            terms = critical(setup.rate_hz, deadline_ms)
-            if setup.poisson:
-                repeated = [t for t in self.rounds(name) for _ in range(1 + len(self.backgrounds))]
-                terms |= admitting(repeated, setup.rate_hz)
-                before = workloads.get(setup.workload, terms)  # for the other transport
-                terms["burst"] = max(terms["burst"], before["burst"])
-            workloads[setup.workload] = models[setup.critical] | terms | group
-            for background in self.backgrounds:
-                workloads[setup.workload_for(background)] = models[background] | group
-        return workloads
+_BARE_WARM_UP_JOBS = 4
 
 
 def measure(bench: Session, plan: InterferencePlan) -> None:
+    """Stages share a daemon, and so its imports and backgrounds, unless its gates must differ."""
     bench.say(f"the rounds will take about {plan.seconds():.0f} s, after loading")
-    timed: set[str] = set()
-    for names in plan.stages():
-        with contextlib.ExitStack() as stack:
-            ours = [name for name in names if SETUPS[name].transport]
-            schedd = _Schedd(bench, stack, plan, ours) if ours else None
-            models = {SETUPS[name].critical for name in names}
-            others = (
-                None if models <= timed else Alternatives(bench, stack, names, plan.backgrounds)
-            )
-            timed |= models
-            contenders = schedd.contenders() if schedd else []
-            contenders += others.contenders() if others else []
-            interleave(bench, plan, contenders)
-            bench.say("stopping")
+    with timer() as watcher:
+        for gates, stages in itertools.groupby(plan.stages(), lambda names: SETUPS[names[0]].gates):
+            with contextlib.ExitStack() as stack:
+                daemon = None
+                for names in stages:
+                    workloads = plan.workloads(names, bench.models, bench.deadline_ms(DEADLINE_MS))
+                    if daemon and daemon.process.poll() is None:
+                        _stage(bench, plan, names, daemon, workloads, watcher)
+                        continue
+                    if workloads:
+                        daemon = stack.enter_context(bench.daemon(workloads, gates=gates))
+                    _stage(bench, plan, names, daemon, {}, watcher)
+                bench.say("stopping")
 
 
-class _Schedd:
-    """Its daemon and clients start loading at once."""
-
-    def __init__(
-        self,
-        bench: Session,
-        stack: contextlib.ExitStack,
-        plan: InterferencePlan,
-        names: Sequence[str],
-    ) -> None:
-        self._bench, self._plan, self._names = bench, plan, names
-        workloads = plan.workloads(names, bench.models, bench.deadline_ms(DEADLINE_MS))
-        self._daemon: TrialDaemon = stack.enter_context(
-            bench.daemon(workloads, gates=SETUPS[names[0]].gates)
-        )
-        self._clients: dict[str, tuple[Remote, Remote]] = {
-            transport: (stack.enter_context(served()), stack.enter_context(served()))
-            for transport in {SETUPS[name].transport or "" for name in names}
+def _stage(
+    bench: Session,
+    plan: InterferencePlan,
+    names: Sequence[str],
+    daemon: TrialDaemon | None,
+    reloaded: dict[str, Table],
+    watcher: Remote,
+) -> None:
+    """All its processes start at once, while the daemon starts or reloads."""
+    ours = [name for name in names if SETUPS[name].transport or name == ECHO]
+    with contextlib.ExitStack() as stack:
+        clients = {
+            transport: (stack.enter_context(caller()), stack.enter_context(caller()))
+            for transport in {SETUPS[name].transport or "mqtt" for name in ours}
         }
-
-    def contenders(self) -> list[Contender]:
-        bench, daemon, contenders, connected = self._bench, self._daemon, [], set()
-        with bench.attempt(", ".join(self._names)):
-            status = bench.wait_ready(daemon)
-            for name in self._names:
-                setup = SETUPS[name]
-                assert setup.transport is not None
-                sender, loader = self._clients[setup.transport]
-                with bench.attempt(name):
-                    if setup.transport not in connected:
-                        url = transport_url(setup.transport, daemon, status)
-                        sender.ask("connect", url, daemon.node, "camera")
-                        loader.ask("connect", url, daemon.node, "background")
-                        connected.add(setup.transport)
-                    sender.ask("prepare", setup.workload)
-                    loads = {}
-                    for background in self._plan.backgrounds:
-                        loader.ask("prepare", job := setup.workload_for(background), 2)
-                        loads[background] = Load(loader, [job])
-                    contenders.append(
-                        Contender(name, setup.critical, sender, setup.workload, loads, loads)
-                    )
-        return contenders
+        others = None
+        if any(SETUPS[name].bare == name for name in names):
+            others = Alternatives(bench, stack, names, plan.backgrounds)
+        contenders = []
+        if daemon:
+            with bench.attempt(", ".join(ours)):
+                if reloaded:
+                    bench.say(f"reloading for {', '.join(ours)}")
+                    bench.replace(daemon, reloaded)
+                contenders += _through(bench, daemon, plan, ours, clients)
+        contenders += others.contenders() if others else []
+        interleave(bench, plan, contenders, watcher)
+        if daemon and not (daemon.process.poll() is None and bench.flawless):
+            bench.say(f"the daemon's log ends with:\n{daemon.log[-3000:].rstrip()}")
 
 
-def interleave(bench: Session, plan: InterferencePlan, contenders: Sequence[Contender]) -> None:
+def _through(
+    bench: Session,
+    daemon: TrialDaemon,
+    plan: InterferencePlan,
+    names: Sequence[str],
+    clients: dict[str, tuple[Remote, Remote]],
+) -> list[Contender]:
+    status, contenders = bench.wait_ready(daemon), []
+    for transport, (sender, loader) in clients.items():
+        url = transport_url(transport, daemon, status)
+        sender.tell("connect", url, daemon.node, "camera")
+        loader.tell("connect", url, daemon.node, "background")
+    for name in names:
+        setup = SETUPS[name]
+        sender, loader = clients[setup.transport or "mqtt"]
+        with bench.attempt(name):
+            if name == ECHO:
+                calls.prepare_echoes(bench, daemon.url, sender, loader, {ECHO: calls.HANDLE_BYTES})
+                contenders.append(Contender(name, ECHO, sender, ECHO, {}, {}))
+                continue
+            sender.ask("prepare_steps" if name == POLICY else "prepare", setup.workload)
+            loads = {}
+            for background in plan.beside(name):
+                loader.ask("prepare", job := setup.workload_for(background), 2)
+                loads[background] = Load(loader, [job])
+            contenders.append(Contender(name, setup.critical, sender, setup.workload, loads, loads))
+    return contenders
+
+
+def interleave(
+    bench: Session, plan: InterferencePlan, contenders: Sequence[Contender], watcher: Remote
+) -> None:
     """A contender with fewer jobs has its rounds spread over the whole run too."""
     failed: set[tuple[int, str | None]] = set()
 
@@ -153,32 +120,38 @@ def interleave(bench: Session, plan: InterferencePlan, contenders: Sequence[Cont
             bench.fail(", ".join(filter(None, (contenders[index].setup, background))), error)
             failed.add((index, background))
 
+    def works(index: int, background: str | None) -> bool:
+        return not failed & {(index, None), (index, background)}
+
     turns = []
     for index, contender in enumerate(contenders):
-        rounds = plan.rounds(contender.setup)
-        turns += [((n + 0.5) / len(rounds), index, n, times) for n, times in enumerate(rounds)]
+        own = plan.turns(contender.setup)
+        turns += [((turn.number + 0.5) / len(own), index, turn) for turn in own]
     order, told = random.Random(0), -1
-    for done, (_, index, number, times) in enumerate(sorted(turns)):
+    for done, (_, index, turn) in enumerate(sorted(turns, key=lambda each: each[:2])):
         if (tenth := 10 * done // len(turns)) > told:
             bench.say(f"measuring: {(told := tenth) * 10}%")
-        contender = contenders[index]
-        setup = SETUPS[contender.setup]
-        backgrounds = order.sample([None, *contender.loads], 1 + len(contender.loads))
-        if number == 0:
+        contender, setup = contenders[index], SETUPS[turn.setup]
+        if turn.number == 0:
             with attempt(index, None):
-                contender.round(None, periodic(setup.rate_hz, _WARM_UP_JOBS), 0)
-        for background in backgrounds:
-            if failed & {(index, None), (index, background)}:
-                continue
-            with attempt(index, background):
-                if (
-                    background
-                    and background in contender.solo_loads
-                    and not number % _ROUNDS_A_SOLO
-                ):
-                    bench.write(contender.solo(background, _SOLO_S))
-                played = contender.round(background, times, plan.settle_jobs)
-                if background and setup.transport:
-                    workload = setup.workload_for(background)
-                    played.execution = contender.sender.ask("execution", workload)
-                bench.write(played)
+                jobs = _WARM_UP_JOBS if setup.transport else _BARE_WARM_UP_JOBS
+                contender.round(None, periodic(setup.rate_hz, jobs), 0)
+        for name in contender.solo_loads if turn.solo else ():
+            if works(index, name):
+                with attempt(index, name):
+                    bench.write(contender.solo(name, SOLO_S))
+        for background in order.sample(turn.beside, len(turn.beside)):
+            if works(index, background) and background in (None, *contender.loads):
+                with attempt(index, background):
+                    bench.write(_round(contender, turn, background, watcher))
+
+
+def _round(contender: Contender, turn: Turn, background: str | None, watcher: Remote) -> Round:
+    setup = SETUPS[turn.setup]
+    with watching(watcher) as stalls:
+        played = contender.round(background, turn.times, turn.skip)
+    played.number, played.stalls = turn.number, stalls
+    if setup.transport and background:
+        status = contender.sender.ask("status", setup.workload_for(background))
+        played.execution = status and status.execution
+    return played

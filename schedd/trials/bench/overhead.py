@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from schedd.errors import ScheddError
 from schedd.trials import catalog
 from schedd.trials.bench import calls, footprint
+from schedd.trials.bench.caller import caller
 from schedd.trials.bench.contender import Load, busy
 from schedd.trials.bench.records import Figure, Pace, per_second
 from schedd.trials.bench.session import Session, transport_url
@@ -25,14 +26,13 @@ _WARMUP_S = 0.2
 def measure(bench: Session, parts: Collection[str], seconds: float) -> None:
     workloads = _workloads(bench, parts)
     with contextlib.ExitStack() as stack:
-
-        def caller() -> Remote:
-            return stack.enter_context(Remote("schedd.trials.bench.caller:OverheadClient"))
-
         start = time.monotonic()
         daemon = stack.enter_context(bench.daemon(workloads))
         bare = stack.enter_context(bench.bare(calls.models(bench) if "calls" in parts else {}))
-        crowds = {transport: [caller() for _ in range(_CLIENTS)] for transport in TRANSPORTS}
+        crowds = {
+            transport: [stack.enter_context(caller()) for _ in range(_CLIENTS)]
+            for transport in TRANSPORTS
+        }
         status = bench.wait_ready(daemon)
         name = f"start-up, {len(workloads)} workloads"
         bench.write(Figure(name, time.monotonic() - start, "s"))

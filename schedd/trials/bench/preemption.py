@@ -12,18 +12,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from schedd.errors import ScheddError
 from schedd.trials import catalog
 from schedd.trials.bench import calls
 from schedd.trials.bench.contender import Contender, Load, solo
-from schedd.trials.bench.interference import DEADLINE_MS, InterferencePlan, interleave
+from schedd.trials.bench.interference import interleave
 from schedd.trials.bench.outside import Outside
+from schedd.trials.bench.plan import DEADLINE_MS, InterferencePlan
 from schedd.trials.bench.records import Checksum, Round, Skipped
 from schedd.trials.bench.served import served
 from schedd.trials.bench.session import LOAD_S, Session, transport_url
 from schedd.trials.bench.setups import ALONE, GPU, ONNX_RUNTIME, PLAIN, PREEMPTED, SETUPS, TIMED
+from schedd.trials.bench.timer import timer
 from schedd.trials.catalog import Table
 from schedd.trials.daemon import TrialDaemon
 
@@ -128,6 +128,7 @@ class _Run:
             self._workloads[name]["required"] = False  # so that a broken model fails alone
         self._daemon: TrialDaemon = stack.enter_context(bench.daemon(self._workloads))
         self._sender, self._loader = (stack.enter_context(served()) for _ in range(2))
+        self._timer = stack.enter_context(timer())
         if self._timed:
             tables = {row: self._models[row] for row in self._timed if row != "first-token"}
             self._bare = stack.enter_context(bench.bare(tables))
@@ -149,14 +150,13 @@ class _Run:
         loads = self._loads()
         self._rates([row for row in loads if row in self._hooked], seconds)
         if loads:
-            interleave(
-                bench, self._plan, [self._contender(name, loads) for name in self._plan.jobs]
-            )
+            contenders = [self._contender(name, loads) for name in self._plan.jobs]
+            interleave(bench, self._plan, contenders, self._timer)
         self._programs.close()
         self._time(self._timed, "", seconds)
         if "uncaptured" in self._timed:
             with bench.attempt("uncaptured" + ALONE):
-                self._leave_only("uncaptured")
+                bench.replace(daemon, {"uncaptured": self._workloads["uncaptured"]})
                 self._time(["uncaptured"], ALONE, seconds)
 
     def _request(self, tokens: int) -> dict[str, object]:
@@ -231,7 +231,7 @@ class _Run:
         setup = SETUPS[name]
         self._sender.ask("prepare", setup.workload)
         own = {r: load for r, load in loads.items() if setup.poisson or PREEMPTED[r].periodic_ms}
-        solos = {row: load for row, load in own.items() if row not in self._hooked}
+        solos = {row: load for row, load in loads.items() if row not in self._hooked}
         return Contender(name, setup.critical, self._sender, setup.workload, own, solos)
 
     def _time(self, rows: Iterable[str], suffix: str, seconds: float) -> None:
@@ -252,13 +252,6 @@ class _Run:
                         latencies = process.ask("one_by_one", name, _CALLING_S)
                         self._bench.write(Round("call", name, None, {name: latencies}))
                     turns.reverse()
-
-    def _leave_only(self, name: str) -> None:
-        """Waits for the other workers to end, since that disturbs the device."""
-        pids = {each.worker_pid for other, each in self._status.workloads.items() if other != name}
-        children = psutil.Process(self._daemon.process.pid).children(recursive=True)
-        self._bench.reload(self._daemon, {name: self._workloads[name]})
-        psutil.wait_procs([child for child in children if child.pid in pids], timeout=15)
 
 
 def _workload(row: str) -> str:

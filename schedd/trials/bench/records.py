@@ -9,6 +9,7 @@ import msgspec
 from schedd.errors import ScheddError
 from schedd.protocol.status import Execution
 from schedd.trials.bench.sender import Latencies
+from schedd.trials.bench.timer import Stall
 
 
 class _Record(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
@@ -60,6 +61,8 @@ class Round(_Record):
     seconds: float = 0  # in which those jobs were due
     pace: Pace | None = None  # the background's
     execution: Execution | None = None  # the background's, as schedd stated it at the end
+    number: int = 0  # rounds of one number have the same arrivals
+    stalls: list[Stall] | None = None  # of the host, if a timer watched
 
 
 class Figure(_Record):

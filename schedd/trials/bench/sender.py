@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import itertools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -14,7 +15,7 @@ from schedd.protocol.messages import Timing
 from schedd.samples import sample
 from schedd.signature import Signature
 from schedd.tensors import Array
-from schedd.trials.traffic import Answer, on_time
+from schedd.trials.traffic import on_time
 
 Job: TypeAlias = Callable[[int], Awaitable[Timing | None]]
 DIFFERENT_INPUTS = 16
@@ -31,6 +32,18 @@ class Latencies(msgspec.Struct, omit_defaults=True):
     problem: str | None = None  # the first miss's
     differing: int = 0  # results that were not, bit for bit, the first that their input had
     running: list[float | None] = []  # `timing.run_ms`
+    late: list[float] = []  # when the sender made its call
+    due_s: list[float] = []  # on the monotonic clock
+    ended_s: list[float] = []  # also of a miss
+    lost_steps: int = 0  # of a state, in uncounted jobs too
+
+
+class Sent(NamedTuple):
+    due: float
+    called: float
+    ended: float
+    timing: Timing | None
+    problem: str | None
 
 
 class Sender:
@@ -42,15 +55,18 @@ class Sender:
 
     async def play(self, name: str, dues: Sequence[float], skip: int = 0) -> Latencies:
         """The first `skip` jobs are sent and not counted."""
-        return _latencies((await on_time(dues, functools.partial(self._send, name)))[skip:])
+        sent = await on_time(dues, functools.partial(_send, self.jobs[name]))
+        latencies = _latencies(sent[skip:])
+        latencies.lost_steps = lost_steps(sent)
+        return latencies
 
     async def one_by_one(self, name: str, seconds: float) -> Latencies:
         """Each job starts when the last has ended, so none waits. The first is not counted."""
-        await self._send(name, 0, 0)
-        sent: list[Answer] = []
+        await _send(self.jobs[name], 0, 0)
+        sent: list[Sent] = []
         end = time.monotonic() + seconds
         while not sent or time.monotonic() < end:
-            sent.append(await self._send(name, len(sent), time.monotonic()))
+            sent.append(await _send(self.jobs[name], len(sent), time.monotonic()))
         return _latencies(sent)
 
     async def rough_s(self, name: str, good_s: float) -> float:
@@ -63,23 +79,36 @@ class Sender:
             best = min(best, time.monotonic() - start)
         return best
 
-    async def _send(self, name: str, number: int, due: float) -> Answer:
-        try:
-            timing = await self.jobs[name](number)
-        except (JobError, Unavailable) as error:
-            return Answer(math.inf, problem=str(error))
-        return Answer((time.monotonic() - due) * 1e3, timing)
+
+async def _send(job: Job, number: int, due: float) -> Sent:
+    """The clock is read before anything else is done, for schedd and without it alike."""
+    called = time.monotonic()
+    try:
+        timing = await job(number)
+    except (JobError, Unavailable) as error:
+        return Sent(due, called, time.monotonic(), None, str(error))
+    return Sent(due, called, time.monotonic(), timing, None)
 
 
-def _latencies(sent: Sequence[Answer]) -> Latencies:
+def _latencies(sent: Sequence[Sent]) -> Latencies:
     timings = [each.timing for each in sent] if any(each.timing for each in sent) else []
     return Latencies(
-        [None if math.isinf(ms := each.latency_ms) else round(ms, 4) for each in sent],
+        [None if each.problem else round((each.ended - each.due) * 1e3, 4) for each in sent],
         [timing.total_ms if timing else None for timing in timings],
         [timing.transit_ms if timing else None for timing in timings],
         next((each.problem for each in sent if each.problem), None),
         running=[timing.run_ms if timing else None for timing in timings],
+        late=[round((each.called - each.due) * 1e3, 4) for each in sent],
+        due_s=[round(each.due, 6) for each in sent],
+        ended_s=[round(each.ended, 6) for each in sent],
     )
+
+
+def lost_steps(sent: Sequence[Sent]) -> int:
+    """The jobs that failed, and those whose state was not the one that the last job left."""
+    steps = [each.timing.step for each in sent if each.timing]
+    skips = sum(a is not None and b != a + 1 for a, b in itertools.pairwise(steps))
+    return skips + sum(bool(each.problem) for each in sent)
 
 
 def varied_inputs(signature: Signature, count: int = DIFFERENT_INPUTS) -> list[dict[str, Array]]:

@@ -9,7 +9,7 @@ from typing import Any
 from schedd.client import Client, JobExpired, JobRefused, Result, Unavailable
 from schedd.errors import ScheddError
 from schedd.protocol.messages import Timing
-from schedd.protocol.status import Execution
+from schedd.protocol.status import WorkloadStatus
 from schedd.tensors import Arrays
 from schedd.trials.bench.sender import DIFFERENT_INPUTS, Latencies, Sender, varied_inputs
 from schedd.trials.daemon import TrialDaemon
@@ -57,6 +57,16 @@ class Served(Sender, contextlib.AsyncExitStack):
 
         self.jobs[name or workload] = job
 
+    async def prepare_steps(self, workload: str) -> None:
+        """A control loop's observations are ordinary arrays."""
+        client = self.client
+        observations = varied_inputs((await client.wait_ready()).workloads[workload].signature)
+
+        async def job(number: int) -> Timing:
+            return (await client.infer(workload, observations[number % DIFFERENT_INPUTS])).timing
+
+        self.jobs[workload] = job
+
     async def prepare_generation(self, name: str, workload: str, params: Mapping[str, Any]) -> None:
         async def job(_: int) -> None:
             async for _part in self.client.stream(workload, **params):
@@ -70,10 +80,9 @@ class Served(Sender, contextlib.AsyncExitStack):
         except Unavailable:
             raise ScheddError("the daemon did not take it up") from None
 
-    async def execution(self, workload: str) -> Execution | None:
+    async def status(self, workload: str) -> WorkloadStatus | None:
         """As the daemon states it now."""
-        status = self.client.status
-        return status.workloads[workload].execution if status else None
+        return status.workloads[workload] if (status := self.client.status) else None
 
     async def play(self, name: str, dues: Sequence[float], skip: int = 0) -> Latencies:
         self._unchecked.clear()

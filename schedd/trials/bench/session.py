@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+import psutil
 import pynvml
 
 from schedd.config.schema import DeviceConfig
@@ -28,7 +29,7 @@ from schedd.trials.catalog import Table
 from schedd.trials.daemon import TrialDaemon, trial_daemon
 from schedd.trials.remote import Remote
 
-LOAD_S = 180
+LOAD_S, _LEAVE_S = 180, 15
 _PACKAGES = "schedd", "torch", "torchvision", "transformers", "cuda-bindings", "paho-mqtt", "uvloop"
 
 
@@ -39,6 +40,7 @@ class Session:
         self.models = catalog.GPU_MODELS if self.on_gpu else catalog.CPU_MODELS
         self.visible = only_visible(device.gpu_index)
         self.run = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()) + f"-{os.getpid()}"
+        self.flawless = True
         self._began = time.monotonic()
 
     def say(self, text: str) -> None:
@@ -52,6 +54,7 @@ class Session:
 
     def fail(self, what: str, error: object) -> None:
         self.say(f"{what} failed: {error}")
+        self.flawless = False
         self.write(Failed(what, str(error)))
 
     @contextlib.contextmanager
@@ -78,15 +81,27 @@ class Session:
             self.write(Model(name, execution=workload.execution))
         return status
 
-    def reload(self, daemon: TrialDaemon, workloads: Mapping[str, Table]) -> None:
-        verdict = daemon.reload(LOAD_S, workloads=workloads).reload
-        if verdict and verdict.problem:
-            raise ScheddError(verdict.problem)
+    def reload(self, daemon: TrialDaemon, workloads: Mapping[str, Table]) -> Status:
+        status = daemon.reload(LOAD_S, workloads=workloads)
+        if status.reload and status.reload.problem:
+            raise ScheddError(status.reload.problem)
+        return status
+
+    def replace(self, daemon: TrialDaemon, workloads: Mapping[str, Table]) -> None:
+        """Reloads, and waits for the workers that are left out to end, which disturbs a device."""
+        before = _worker_pids(daemon.wait_ready(LOAD_S))
+        children = psutil.Process(daemon.process.pid).children(recursive=True)
+        leaving = before - _worker_pids(self.reload(daemon, workloads))
+        psutil.wait_procs([child for child in children if child.pid in leaving], _LEAVE_S)
 
     def bare(self, tables: Mapping[str, Table], **env: str) -> Remote:
         remote = Remote("schedd.trials.bench.bare:Bare", self.on_gpu, env=self.visible | env)
         remote.tell("load", tables)
         return remote
+
+
+def _worker_pids(status: Status) -> set[int | None]:
+    return {workload.worker_pid for workload in status.workloads.values()}
 
 
 def transport_url(transport: str, daemon: TrialDaemon, status: Status) -> str:

@@ -1,6 +1,6 @@
 """The ways of sharing that the benchmark compares. Pure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from schedd.errors import ScheddError, suggest
@@ -10,6 +10,8 @@ TRANSPORTS = {"socket": "socket", "mqtt": "MQTT"}
 PLAIN = "plain"  # in place of a set-up: the copy of a program that runs with no schedd
 ALONE = " alone"  # after a model's name: nothing outranks it
 GPU, ONNX_RUNTIME = "a GPU", "ONNX Runtime for this device"
+POLICY, ECHO = "policy", "echo"
+_POLICY_STEPS = 60_000
 _UNTUNED = {"detr": "DETR", "whisper": "Whisper-tiny", "distilbert": "DistilBERT", "gpt2": "GPT-2"}
 
 
@@ -36,6 +38,24 @@ class Setup(NamedTuple):
         return self.transport is not None and self == Setup(self.label, self.transport)
 
     @property
+    def reference(self) -> bool:
+        """Whether it only runs alone, for others to be measured against."""
+        return not (self.transport or self.baseline)
+
+    @property
+    def bare(self) -> str | None:
+        """The set-up that replays the same model alone, at the same times."""
+        if self.critical == POLICY:
+            return None
+        model = "" if self.critical == "resnet" else f"-{self.critical}"
+        return f"bare{model}" + "-poisson" * self.poisson
+
+    @property
+    def feeding(self) -> tuple[str | None, bool, bool]:
+        """How its backgrounds are run. Set-ups that agree in this have the same solo rates."""
+        return self.transport, self.grouped, self.gates
+
+    @property
     def workload(self) -> str:
         return self.critical + ("-grouped" if self.grouped else "-poisson" if self.poisson else "")
 
@@ -55,7 +75,7 @@ def _through(transport: str) -> dict[str, Setup]:
     }
 
 
-SETUPS = {
+_COMPARED = {
     **_through("socket"),
     **_through("mqtt"),
     "processes": Setup("separate processes", baseline="processes"),
@@ -67,11 +87,24 @@ SETUPS = {
         name: Setup(f"schedd, socket, {label}", "socket", critical=name, rate_hz=rate_hz)
         for (name, label), rate_hz in zip(_UNTUNED.items(), (50, 100, 100, 100), strict=True)
     },
+    POLICY: Setup("schedd, socket, a recurrent policy", "socket", critical=POLICY, rate_hz=1000),
 }
+SETUPS = {
+    **_COMPARED,
+    **{
+        each.bare: Setup(
+            "bare replay, alone", poisson=each.poisson, critical=each.critical, rate_hz=each.rate_hz
+        )
+        for each in _COMPARED.values()
+        if each.bare
+    },
+    ECHO: Setup("the broker's echo"),
+}
+_TUNED = {name: setup for name, setup in _COMPARED.items() if name not in _UNTUNED}
 _FAMILIES = {
-    "all": [name for name in SETUPS if name not in _UNTUNED],
-    "schedd": [name for name, setup in SETUPS.items() if setup.transport and name not in _UNTUNED],
-    "alternatives": [name for name, setup in SETUPS.items() if setup.baseline],
+    "all": list(_TUNED),
+    "schedd": [name for name, setup in _TUNED.items() if setup.transport],
+    "alternatives": [name for name, setup in _TUNED.items() if setup.baseline],
     "untuned": list(_UNTUNED),
 }
 
@@ -120,13 +153,27 @@ def choose(words: Iterable[str], headline_jobs: int, other_jobs: int) -> dict[st
     chosen = {}
     for word in words:
         name, given, count = word.partition("=")
-        if name not in SETUPS | _FAMILIES:
+        if name not in _COMPARED | _FAMILIES:
             raise ScheddError(
-                f"no set-up is called {name!r}; {suggest(name, [*SETUPS, *_FAMILIES])}"
+                f"no set-up is called {name!r}; {suggest(name, [*_COMPARED, *_FAMILIES])}"
             )
         if given and not (count.isdecimal() and int(count) > 1):
             raise ScheddError(f"{word}: write a number of jobs above 1, such as {name}=1000")
         for each in _FAMILIES.get(name, [name]):
             usual = headline_jobs if SETUPS[each].default else other_jobs
-            chosen[each] = int(count) if given else usual
+            chosen[each] = int(count) if given else _POLICY_STEPS if each == POLICY else usual
     return chosen
+
+
+def references(name: str) -> list[str]:
+    """What a set-up is measured against."""
+    return [each for each in (SETUPS[name].bare, ECHO if name == "mqtt" else None) if each]
+
+
+def with_references(chosen: Mapping[str, int]) -> dict[str, int]:
+    """Each gets as many jobs as any set-up that is measured against it."""
+    jobs = dict(chosen)
+    for name, count in chosen.items():
+        for each in references(name):
+            jobs[each] = max(count, jobs.get(each, 0))
+    return jobs

@@ -10,16 +10,25 @@ import numpy as np
 from schedd.protocol.status import Execution
 from schedd.trials.bench.records import Checksum, Model, Record, Round, per_second
 from schedd.trials.bench.sender import with_misses
-from schedd.trials.bench.setups import PLAIN, PREEMPTED, SETUPS
+from schedd.trials.bench.setups import ECHO, PLAIN, PREEMPTED, SETUPS
 from schedd.trials.traffic import percentile
 
 _RESAMPLES = 500
 _BLOCKING_PERCENTILES = (50, 75, 90, 95, 98)  # the slowest few jobs are the host's stalls
 
 
-class Tails(msgspec.Struct):
-    """In ms. A percentile that falls on a miss is infinite, which is null in JSON."""
+class Percentiles(msgspec.Struct):
+    """In ms. One that falls on a miss is infinite, which is null in JSON."""
 
+    p50: float
+    p99: float
+
+    @staticmethod
+    def of(latencies: Sequence[float]) -> "Percentiles":
+        return Percentiles(percentile(latencies, 50), percentile(latencies, 99))
+
+
+class Tails(msgspec.Struct):
     alone_p50: float
     alone_p99: float
     loaded_p50: float
@@ -41,9 +50,19 @@ class Blocking(msgspec.Struct):
     note: str | None
     stated: float  # the median over the rounds; infinite if none was stated
     observed: float  # the largest excess at several percentiles, of which each is a lower bound
-    interval: tuple[float, float]
+    interval: tuple[float, float] | None
     median_excess: float
     slowest_excess: float
+
+
+class Added(msgspec.Struct):
+    """What a background adds under schedd, which also runs with none."""
+
+    client: Tails
+    interval: tuple[float, float] | None  # for the added p99
+    control: float | None  # the p99 of every second round alone, less that of the others
+    in_daemon: Tails | None
+    way_in: Tails | None
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -51,20 +70,35 @@ class Row(msgspec.Struct, kw_only=True):
     variant: str | None
     background: str
     jobs: int
+    seconds: float
     misses: int  # loaded
     misses_alone: int
+    lost_steps: int
     problem: str | None
     differing: int | None  # schedd's results that were not the first that their input had
-    client: Tails
-    interval: tuple[float, float]  # 95%, for the added p99, by resampling whole rounds
-    control: float | None  # the p99 of every second round alone, less that of the others
-    in_daemon: Tails | None
-    way_in: Tails | None
+    loaded: Percentiles
+    interval: tuple[float, float] | None  # 95%, for the loaded p99, by resampling whole rounds
+    bare: Percentiles | None  # alone, at the same times
+    over_bare: float | None  # the loaded p99 over the bare one
+    excess: float | None  # the same as a difference
+    added: Added | None
+    bare_per_s: float | None  # the background's, with no schedd and no critical work
     solo_per_s: float | None
     loaded_per_s: float | None
+    solo_share: float | None  # solo over bare
     free: float | None  # the share of time that critical jobs leave, by their bare replay
     throughput: float | None  # loaded over (solo x free)
     blocking: Blocking | None  # only jobs that were not foreseen show it
+
+
+class OwnTime(msgspec.Struct):
+    """Medians in ms, with no background."""
+
+    setup: str
+    through: float
+    bare: float
+    echo: float | None
+    own: float
 
 
 class ProgramRow(msgspec.Struct):
@@ -109,6 +143,10 @@ def difference(loaded: float, alone: float) -> float:
     return loaded - alone if math.isfinite(loaded + alone) else math.inf
 
 
+def ratio(loaded: float, alone: float) -> float:
+    return loaded / alone if math.isfinite(loaded + alone) else math.inf
+
+
 def pooled(rounds: Sequence[Round], part: str = "client", model: str | None = None) -> list[float]:
     return [
         ms
@@ -125,64 +163,112 @@ def first_problem(rounds: Sequence[Round]) -> str | None:
 
 
 def rows_of(records: Sequence[Record]) -> list[Row]:
-    """Runs are pooled. A row's baseline comes only from runs that have its loaded rounds."""
-    rounds = [each for each in records if isinstance(each, Round)]
+    """Runs are pooled. A row is measured only against the runs that have its loaded rounds."""
+    rounds = [each for each in records if isinstance(each, Round) and each.setup in SETUPS]
     rows = []
     for background in PREEMPTED:
         for name, setup in SETUPS.items():
-            own = [each for each in rounds if each.setup == name]
-            beside = [each for each in own if each.background == background]
+            beside = [r for r in rounds if (r.setup, r.background) == (name, background)]
             replays = [
                 each.replay_ms
                 for each in records
                 if isinstance(each, Model) and each.name == setup.critical and each.replay_ms
             ]
-            for variant in dict.fromkeys(each.variant for each in beside):
+            for variant in dict.fromkeys(each.variant for each in beside if each.latencies):
                 loaded = [each for each in beside if each.latencies and each.variant == variant]
-                runs = {each.run for each in loaded}
-                same = [each for each in own if each.run in runs and each.variant == variant]
-                alone = [each for each in same if each.background is None]
-                solo = [each for each in same if each in beside and not each.latencies]
-                if alone:
-                    rows.append(_row(alone, loaded, solo, replays))
+                rows.append(_row(loaded, _in_runs_of(loaded, rounds), replays))
     return rows
 
 
-def _row(
-    alone: Sequence[Round], loaded: Sequence[Round], solo: Sequence[Round], replays: list[float]
-) -> Row:
-    def tails(part: str) -> Tails | None:
-        sides = pooled(alone, part), pooled(loaded, part)
-        return Tails.of(*sides) if all(sides) else None
+def _in_runs_of(these: Sequence[Round], rounds: Sequence[Round]) -> list[Round]:
+    runs = {each.run for each in these}
+    return [each for each in rounds if each.run in runs]
 
+
+def _alone(rounds: Sequence[Round], setup: str | None) -> list[Round]:
+    return [each for each in rounds if each.setup == setup and not each.background]
+
+
+def _bare(own: Sequence[Round], rounds: Sequence[Round]) -> list[float]:
+    """Poisson jobs queue behind each other, so only the very same arrivals compare."""
+    setup = SETUPS[own[0].setup]
+    bare = _alone(rounds, setup.bare)
+    if not setup.poisson:
+        return pooled(bare)
+    counts = {(each.run, each.number): len(pooled([each])) for each in own}
+    return [ms for each in bare for ms in pooled([each])[: counts.get((each.run, each.number), 0)]]
+
+
+def _row(loaded: Sequence[Round], rounds: Sequence[Round], replays: list[float]) -> Row:
     first, latencies = loaded[0], pooled(loaded)
     assert first.background is not None
-    solo_per_s, loaded_per_s = (per_second(r.pace for r in rounds) for rounds in (solo, loaded))
-    jobs_per_s = len(latencies) / sum(each.seconds for each in loaded)
-    free = 1 - jobs_per_s * float(np.median(replays)) / 1e3 if replays else None
+    setup, seconds = SETUPS[first.setup], sum(each.seconds for each in loaded)
+    alone = _alone(rounds, first.setup) if setup.transport else []
+    solos = [each for each in rounds if each.background == first.background and not each.latencies]
+    bare_per_s = per_second(r.pace for r in solos if not SETUPS[r.setup].transport)
+    solo_per_s = per_second(r.pace for r in solos if SETUPS[r.setup].feeding == setup.feeding)
+    loaded_per_s = per_second(each.pace for each in loaded)
+    free = 1 - len(latencies) / seconds * float(np.median(replays)) / 1e3 if replays else None
     known = solo_per_s and loaded_per_s is not None and free and free > 0
-    differing = sum(part.differing for r in (*alone, *loaded) for part in r.latencies.values())
-    halves = pooled(alone[::2]), pooled(alone[1::2])
+    parts = [part for each in (*alone, *loaded) for part in each.latencies.values()]
+    tails, bare = Percentiles.of(latencies), None
+    if bare_latencies := _bare(loaded, rounds):
+        bare = Percentiles.of(bare_latencies)
     return Row(
         setup=first.setup,
         variant=first.variant,
         background=first.background,
         jobs=len(latencies),
+        seconds=seconds,
         misses=latencies.count(math.inf),
         misses_alone=pooled(alone).count(math.inf),
+        lost_steps=sum(part.lost_steps for each in loaded for part in each.latencies.values()),
         problem=first_problem([*loaded, *alone]),
-        differing=differing if SETUPS[first.setup].transport else None,
-        client=Tails.of(pooled(alone), latencies),
-        interval=_interval(alone, loaded),
-        control=Tails.of(*halves).added_p99 if all(halves) else None,
-        in_daemon=tails("in_daemon"),
-        way_in=tails("way_in"),
+        differing=sum(part.differing for part in parts) if setup.transport else None,
+        loaded=tails,
+        interval=_interval(None, loaded),
+        bare=bare,
+        over_bare=ratio(tails.p99, bare.p99) if bare else None,
+        excess=difference(tails.p99, bare.p99) if bare else None,
+        added=_added(alone, loaded) if alone else None,
+        bare_per_s=bare_per_s,
         solo_per_s=solo_per_s,
         loaded_per_s=loaded_per_s,
+        solo_share=solo_per_s / bare_per_s if solo_per_s is not None and bare_per_s else None,
         free=free,
         throughput=loaded_per_s / (solo_per_s * free) if known else None,  # type: ignore[operator]
-        blocking=_blocking(alone, loaded) if SETUPS[first.setup].poisson else None,
+        blocking=_blocking(alone, loaded) if setup.poisson else None,
     )
+
+
+def _added(alone: Sequence[Round], loaded: Sequence[Round]) -> Added:
+    def tails(part: str) -> Tails | None:
+        sides = pooled(alone, part), pooled(loaded, part)
+        return Tails.of(*sides) if all(sides) else None
+
+    halves = pooled(alone[::2]), pooled(alone[1::2])
+    return Added(
+        Tails.of(pooled(alone), pooled(loaded)),
+        _interval(alone, loaded),
+        Tails.of(*halves).added_p99 if all(halves) else None,
+        tails("in_daemon"),
+        tails("way_in"),
+    )
+
+
+def own_times(records: Sequence[Record]) -> list[OwnTime]:
+    rounds, found = [each for each in records if isinstance(each, Round)], []
+    for name, setup in SETUPS.items():
+        alone = _alone(rounds, name)
+        if not (alone and setup.transport and setup.gates) or setup.poisson:
+            continue
+        floors = [setup.bare, ECHO] if setup.transport == "mqtt" else [setup.bare]
+        times = [pooled(_alone(_in_runs_of(alone, rounds), floor)) for floor in floors]
+        if all(times):
+            through, bare, *echo = (percentile(each, 50) for each in (pooled(alone), *times))
+            own = difference(through, bare + sum(echo))
+            found.append(OwnTime(name, through, bare, echo[0] if echo else None, own))
+    return found
 
 
 def _blocking(alone: Sequence[Round], loaded: Sequence[Round]) -> Blocking | None:
@@ -209,12 +295,14 @@ def _blocking(alone: Sequence[Round], loaded: Sequence[Round]) -> Blocking | Non
 
 
 def _interval(
-    alone: Sequence[Round],
+    alone: Sequence[Round] | None,
     loaded: Sequence[Round],
     part: str = "client",
     percents: Sequence[float] = (99,),
-) -> tuple[float, float]:
-    """Whole rounds are drawn, since slow jobs come in spells."""
+) -> tuple[float, float] | None:
+    """Of the loaded percentile, less any alone. Rounds are drawn: slow jobs come in spells."""
+    if len(loaded) < 2:
+        return None
     rng = np.random.default_rng(0)
 
     def resampled(rounds: Sequence[Round]) -> list[list[float]]:
@@ -223,7 +311,8 @@ def _interval(
         samples = (np.concatenate([arrays[i] for i in draw]) for draw in draws)
         return [[percentile(sample, percent) for percent in percents] for sample in samples]
 
-    pairs = zip(resampled(loaded), resampled(alone), strict=True)
+    zeros = [[0.0] * len(percents)] * _RESAMPLES
+    pairs = zip(resampled(loaded), resampled(alone) if alone else zeros, strict=True)
     added = [max(map(difference, after, before)) for after, before in pairs]
     return percentile(added, 2.5), percentile(added, 97.5)
 
@@ -263,9 +352,6 @@ def disb_rows(records: Sequence[Record]) -> list[DisbRow]:
 
 
 def _disb_row(workload: str, alone: Sequence[Round], loaded: Sequence[Round]) -> DisbRow:
-    def ratio(after: float, before: float) -> float:
-        return 1 + difference(after, before) / before if math.isfinite(before) else math.inf
-
     both = {m: (pooled(alone, model=m), pooled(loaded, model=m)) for m in loaded[0].latencies}
     both = {model: sides for model, sides in both.items() if all(sides)}
     before, after = (

@@ -5,10 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from schedd.trials.bench.records import Figure
-from schedd.trials.bench.setups import ALONE, BACKGROUNDS, PREEMPTED, SETUPS, TRANSPORTS, Setup
-from schedd.trials.bench.summary import Call, DisbRow, ProgramRow, Row, difference
+from schedd.trials.bench.setups import ALONE, BACKGROUNDS, POLICY, PREEMPTED, SETUPS, TRANSPORTS
+from schedd.trials.bench.summary import Call, DisbRow, OwnTime, ProgramRow, Row, difference
 
-_LEAST_THROUGHPUT = 85
+_LEAST_THROUGHPUT, _LEAST_SOLO = 85, 90
+_MOST_OVER_BARE = {  # by whether the arrivals are Poisson
+    False: {"vit": 1.10, "decode": 1.10, "gemm": 1.30},
+    True: {"vit": 1.35, "decode": 1.35},
+}
+_MOST_OWN_MS = {"socket": 0.08, "mqtt": 0.085}  # the latter is half of release 0.1.0's least
+_POLICY_S = 60
 _FRAMES = ("1080p", "224x224")
 _OWN_TIME = {  # a call, and what it would cost without schedd
     "resnet, socket, shm": ["resnet, bare replay"],
@@ -22,24 +28,26 @@ _OWN_TIME = {  # a call, and what it would cost without schedd
 class Target(NamedTuple):
     what: str
     value: float
-    relation: Literal["<=", "<", ">="]
+    relation: Literal["<=", ">="]
     limit: float
     unit: str
 
     @property
     def met(self) -> bool:
-        value, limit = self.value, self.limit
-        return {"<=": value <= limit, "<": value < limit, ">=": value >= limit}[self.relation]
+        return self.value <= self.limit if self.relation == "<=" else self.value >= self.limit
 
 
 def all_targets(
     rows: Sequence[Row],
+    own: Iterable[OwnTime],
     programs: Iterable[ProgramRow],
     disb: Iterable[DisbRow],
     calls: Sequence[Call],
     figures: Iterable[Figure],
 ) -> Iterator[Target]:
     yield from interference_targets(rows)
+    for each in own:
+        yield _own_time(each.setup, each.own, SETUPS[each.setup].transport or "")
     yield from preemption_targets(rows)
     yield from program_targets(programs)
     yield from timed_targets(calls)
@@ -55,45 +63,51 @@ def all_targets(
 
 
 def interference_targets(rows: Sequence[Row]) -> Iterator[Target]:
+    """They are for default settings."""
     for row in rows:
-        setup, added = SETUPS[row.setup], row.client.added_p99
-        if not setup.transport or row.background not in BACKGROUNDS:
+        setup, name = SETUPS[row.setup], f"{row.setup}, {row.background}"
+        if not (setup.transport and setup.gates and row.background in BACKGROUNDS) or setup.grouped:
             continue
-        name, long_kernels = f"{row.setup}, {row.background}", row.background == "gemm"
-        baselines = [
-            other
-            for other in rows
-            if SETUPS[other.setup].baseline
-            and (other.background, SETUPS[other.setup].poisson) == (row.background, setup.poisson)
-        ]
-        best = min(baselines, key=lambda other: other.client.added_p99, default=None)
-        if limit := _most_added_ms(setup, long_kernels):
-            yield Target(f"{name}: added p99", added, "<=", limit, "ms")
-        if best and setup.default:
-            limit = best.client.added_p99 / 2
-            yield Target(f"{name}: against half of {best.setup}", added, "<=", limit, "ms")
-        if best and setup.poisson and long_kernels and not setup.grouped:
-            yield Target(f"{name}: against {best.setup}", added, "<", best.client.added_p99, "ms")
+        if row.setup == POLICY:
+            yield Target(f"{name}: loaded p99", row.loaded.p99, "<=", 0.3, "ms")
+            yield Target(f"{name}: steps lost", row.lost_steps, "<=", 0, "")
+            yield Target(f"{name}: in a run of", round(row.seconds, 1), ">=", _POLICY_S, "s")
+            continue
+        limit = _MOST_OVER_BARE[setup.poisson].get(row.background)
+        if setup.transport == "socket" and row.over_bare is not None and limit:
+            yield Target(f"{name}: loaded p99 over bare", row.over_bare, "<=", limit, "x")
+        best = _best_alternative(rows, row.background)
+        if row.setup == "socket" and row.excess is not None and best and best.excess is not None:
+            share = row.excess / best.excess if best.excess > 0 else math.inf
+            yield Target(f"{name}: excess, over that of {best.setup}", share, "<=", 0.25, "x")
+        if setup.default and row.solo_share is not None:
+            yield Target(f"{name}: solo over bare", 100 * row.solo_share, ">=", _LEAST_SOLO, "%")
         if row.throughput is not None:
             yield Target(f"{name}: throughput", 100 * row.throughput, ">=", _LEAST_THROUGHPUT, "%")
 
 
-def _most_added_ms(setup: Setup, long_kernels: bool) -> float | None:
-    if not setup.gates:
-        return None if long_kernels else 0.35
-    if setup.grouped:
-        return 0.5 if long_kernels else 0.10
-    if setup.poisson:
-        return None if long_kernels else 0.25
-    return 0.25 if long_kernels else 0.10
+def _best_alternative(rows: Iterable[Row], background: str) -> Row | None:
+    """For periodic jobs."""
+    others = (
+        row
+        for row in rows
+        if row.background == background
+        and SETUPS[row.setup].baseline
+        and not SETUPS[row.setup].poisson
+    )
+    return min(others, key=lambda row: row.loaded.p99, default=None)
+
+
+def _own_time(name: str, ms: float, transport: str) -> Target:
+    return Target(f"{name}: schedd's own time, p50", ms, "<=", _MOST_OWN_MS[transport], "ms")
 
 
 def preemption_targets(rows: Iterable[Row]) -> Iterator[Target]:
     for row in rows:
         setup, limits = SETUPS[row.setup], PREEMPTED[row.background]
         name = f"{row.setup}, {row.background}"
-        if limit := limits.poisson_ms if setup.poisson else limits.periodic_ms:
-            yield Target(f"{name}: added p99", row.client.added_p99, "<=", limit, "ms")
+        if row.added and (limit := limits.poisson_ms if setup.poisson else limits.periodic_ms):
+            yield Target(f"{name}: added p99", row.added.client.added_p99, "<=", limit, "ms")
         if (blocking := row.blocking) and not setup.grouped:
             # A blocking time that was not stated, or not seen for misses, meets neither.
             known = math.isfinite(blocking.stated + blocking.observed)
@@ -130,7 +144,7 @@ def call_targets(calls: Iterable[Call]) -> Iterator[Target]:
     for name, floor in _OWN_TIME.items():
         if p50.keys() >= {name, *floor}:
             own = difference(p50[name], sum(p50[each] for each in floor))
-            yield Target(f"{name}: schedd's own time, p50", own, "<=", 0.30, "ms")
+            yield _own_time(name, own, name.split(", ")[1])
     for transport in TRANSPORTS:
         paths = f"{transport}, shm", "bare replay"
         names = [f"{size}, {path}" for path in paths for size in _FRAMES]

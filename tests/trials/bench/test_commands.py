@@ -19,22 +19,30 @@ def bench(tmp_path, words):
 
 
 def test_a_contender_fails_alone_and_the_report_can_be_made_again(tmp_path):
-    setups = "socket,mqtt-poisson,processes,streams,green,mps"
+    setups = "socket,mqtt=8,mqtt-poisson,policy=20,processes,streams,green,mps"
     status, found = bench(
-        tmp_path, f"--setups {setups} --backgrounds gemm --jobs 12 --other-jobs 8"
+        tmp_path, f"--setups {setups} --backgrounds gemm --jobs 12 --other-jobs 8 --settle-jobs 1"
     )
     assert {failure["what"] for failure in found["failures"]} == {"green", "mps"} and status == 1
     rows = {row["setup"]: row for row in found["interference"]}
     assert {name: row["jobs"] for name, row in rows.items()} == {
         "socket": 12,
+        "mqtt": 8,
         "mqtt-poisson": 8,
+        "policy": 20,
         "processes": 8,
         "streams": 8,
     }
     assert all(row["misses"] == 0 and row["solo_per_s"] > 0 for row in rows.values())
-    ours = rows["socket"]
-    assert ours["differing"] == 0
-    assert 0 < ours["in_daemon"]["alone_p50"] < ours["client"]["alone_p50"]
+    assert [name for name, row in rows.items() if not row["bare"]] == ["policy"]
+    assert (rows["socket"]["differing"], rows["policy"]["lost_steps"]) == (0, 0)
+    added = rows["socket"]["added"]
+    assert 0 < added["in_daemon"]["alone_p50"] < added["client"]["alone_p50"]
+    assert [(own["setup"], bool(own["echo"])) for own in found["own_time"]] == [
+        ("socket", False),
+        ("mqtt", True),
+    ]
+    assert {each["setup"]: each["jobs"] for each in found["stalls"]}["bare"] == 12
 
     again = schedd("bench", "report", tmp_path / "run.jsonl", "--out", tmp_path / "again", "--json")
     assert json.loads(again.stdout) == found
@@ -59,10 +67,8 @@ def test_overhead(tmp_path):
 
 
 def test_the_robot_reports_each_workload(tmp_path):
-    inputs = {"obs": ("float32", [1, 96]), "h_in": ("float32", [1, 512])}
-    policy = catalog.model("loads:Policy", inputs) | {"state": {"h_in": "h_out"}}
     workloads = {
-        "policy": policy | catalog.critical(5, 20_000, sources=2),
+        "policy": catalog.policy() | catalog.critical(5, 20_000, sources=2),
         "render": {"kind": "external", "run_ms": 10} | catalog.critical(5, 20_000),
         "other": catalog.small(),
     }

@@ -4,8 +4,8 @@ import pytest
 
 from schedd.trials.bench import disb_workloads
 from schedd.trials.bench.arrivals import burst_for, periodic
-from schedd.trials.bench.interference import InterferencePlan
-from schedd.trials.bench.setups import BACKGROUNDS, choose
+from schedd.trials.bench.plan import InterferencePlan
+from schedd.trials.bench.setups import BACKGROUNDS, choose, with_references
 from tests.planning import admitted, job
 
 
@@ -60,12 +60,22 @@ def test_d_is_staggered_by_the_models_times():
 
 
 def test_every_set_up_is_admitted_and_gets_its_jobs():
-    plan = InterferencePlan(choose(["all", "untuned"], 3000, 3001), list(BACKGROUNDS))
+    chosen = with_references(choose(["all", "untuned"], 3000, 3001))
+    plan = InterferencePlan(chosen, list(BACKGROUNDS))
     times = {"resnet": 1.2, "detr": 5, "whisper": 1.5, "distilbert": 0.8, "gpt2": 1.2}
-    models = {name: job(ms) for name, ms in times.items()}
+    models = {name: job(ms) for name, ms in (times | {"policy": 0.3}).items()}
     models |= {name: job(10, profile={"blocking_ms": 1.5}) for name in BACKGROUNDS}
-    assert len(plan.stages()) == 3
+    assert len(plan.stages()) == 4
+    assert sorted(name for names in plan.stages() for name in names) == sorted(chosen)
     for names in plan.stages():
         assert not admitted(plan.workloads(names, models, 100)).refused
     for name, jobs in plan.jobs.items():
-        assert sum(len(times) - plan.settle_jobs for times in plan.rounds(name)) == jobs
+        assert sum(len(turn.times) - turn.skip for turn in plan.turns(name)) == jobs
+
+
+def test_the_bare_line_has_the_arrivals_of_every_set_up_that_it_is_for():
+    chosen = with_references({"socket-poisson": 250, "processes-poisson": 130})
+    plan = InterferencePlan(chosen, ["vit"])
+    bare = plan.turns("bare-poisson")
+    for turn in plan.turns("socket-poisson") + plan.turns("processes-poisson"):
+        assert turn.times == bare[turn.number].times[: len(turn.times)]
