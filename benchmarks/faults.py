@@ -14,12 +14,32 @@ import uvloop
 from schedd.client import Client, JobError, JobFailed
 from schedd.samples import sample
 from schedd.trials import catalog
+from schedd.trials.bench.arrivals import periodic
+from schedd.trials.bench.sender import send
+from schedd.trials.bench.served import Served
 from schedd.trials.daemon import trial_daemon
 from schedd.trials.remote import Remote
-from schedd.trials.traffic import percentile
+from schedd.trials.traffic import on_time, percentile
 
 PATIENCE_S = 120
 AFTERMATH_S = 1
+LONGEST_S = 600
+
+
+class Metronome(Served):
+    """Sends at a fixed rate until it is told to end."""
+
+    async def begin(self, workload, rate_hz):
+        async def job(number, due):
+            self._sent.append(await send(self.jobs[workload], number, due))
+
+        self._sent, dues = [], periodic(rate_hz, int(LONGEST_S * rate_hz), time.monotonic() + 0.1)
+        self._sending = asyncio.create_task(on_time(dues, job))
+
+    async def end(self):
+        self._sending.cancel()
+        await asyncio.sleep(0.2)
+        return self._sent
 
 
 def faulty(factory, dtype):
@@ -78,20 +98,25 @@ async def run_phases(daemon, url, phases):
     return spans
 
 
+def how(job):
+    return f"sent {(job.called - job.due) * 1e3:.2f} late; {job.problem or job.timing}"
+
+
 def summarize(name, span, jobs, deadline_ms):
     began, ended, told = span
-    jobs = [(due - began, *rest) for due, *rest in jobs if began <= due < ended]
-    worst = sorted(jobs, key=lambda job: -job[1])[:5]
-    latencies = [ms for _, ms, _, _ in jobs]
+    jobs = [((job.ended - job.due) * 1e3, job) for job in jobs if began <= job.due < ended]
+    worst = sorted(jobs, key=lambda each: -each[0])[:5]
+    latencies = [ms for ms, _ in jobs]
     return {
         "phase": name,
         "seconds": round(ended - began, 1),
         "jobs": len(jobs),
-        "misses": sum(not ok or ms > deadline_ms for _, ms, ok, _ in jobs),
+        "misses": sum(bool(job.problem) or ms > deadline_ms for ms, job in jobs),
         **{f"p{p}_ms": round(percentile(latencies or [math.nan], p), 3) for p in (50, 99)},
         "worst_ms": round(max(latencies, default=math.nan), 3),
         "five_worst": [
-            {"at_s": round(at, 2), "ms": round(ms, 3), "how": how} for at, ms, _, how in worst
+            {"at_s": round(job.due - began, 2), "ms": round(ms, 3), "how": how(job)}
+            for ms, job in worst
         ],
         "background_was_told": told,
     }
@@ -124,8 +149,10 @@ def main():
                 ),
             }
             # In a process of its own, so that nothing here shows as its latency.
-            with Remote("metronome:connected", url, daemon.node, "control") as metronome:
-                metronome.ask("begin", options.rate_hz)
+            with Remote("faults:Metronome") as metronome:
+                metronome.tell("connect", url, daemon.node, None)
+                metronome.tell("prepare", "control", 1)
+                metronome.ask("begin", "control", options.rate_hz)
                 time.sleep(0.5)
                 spans = uvloop.run(run_phases(daemon, url, phases))
                 jobs = metronome.ask("end")

@@ -12,12 +12,12 @@ import sys
 import time
 
 import numpy as np
-import psutil
 import soundfile
 import soxr
 import torch
 import transformers
 from matplotlib.cbook import get_sample_data
+from medians import cpu_clock
 from PIL import Image
 
 from schedd.client import Client
@@ -95,28 +95,26 @@ def answer(model, processor, max_tokens, messages=None, image=None, prompt=None,
     return text.partition(stop)[0] if stop else text
 
 
-def clocks_ms(daemon):
-    """The wall's, and the CPU time of this process and all of the daemon's."""
-    parent = psutil.Process(daemon.process.pid)
-    served = sum(sum(each.cpu_times()[:2]) for each in [parent, *parent.children(recursive=True)])
-    return np.array([time.perf_counter(), time.process_time() + served]) * 1e3
-
-
 async def compare(name, daemon, url, options):
     checkpoint, alike = CHECKPOINTS[name], True
     kind = transformers.AutoConfig.from_pretrained(checkpoint).architectures[0]
     model = getattr(transformers, kind).from_pretrained(checkpoint).to(options.device)
     processor = transformers.AutoProcessor.from_pretrained(checkpoint)
+    cpu_s = cpu_clock(daemon)
+
+    def clocks_ms():
+        return np.array([time.perf_counter(), cpu_s()]) * 1e3
+
     async with Client(url, node=daemon.node, timeout_s=600) as client:
         for label, job in jobs_for(name).items():
             runs = []
             for _ in range(options.runs):  # in turn, so that both see the same machine
-                began = clocks_ms(daemon)
+                began = clocks_ms()
                 with torch.inference_mode():
                     expected = (transcribe if "audio" in job else answer)(model, processor, **job)
-                between = clocks_ms(daemon)
+                between = clocks_ms()
                 text = await client.stream(name, job).text()
-                runs.append([between - began, clocks_ms(daemon) - between])
+                runs.append([between - began, clocks_ms() - between])
                 alike &= text == expected
             times = " | ".join(f"{wall:.0f} ({cpu:.0f})" for wall, cpu in np.median(runs, 0))
             same = "the same" if text == expected else f"differs from {expected!r}"

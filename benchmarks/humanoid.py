@@ -7,7 +7,6 @@ without a break. Outside programs hold their turn, and draw with EGL where moder
 import argparse
 import contextlib
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -15,14 +14,12 @@ import time
 import tomllib
 from pathlib import Path
 
-from common import summary
+from common import at_full_rate, verdict
 
 from schedd.config import load_config
 from schedd.errors import ScheddError
-from schedd.trials.bench.arrivals import periodic
-from schedd.trials.bench.contender import Load, Part, busy, play
+from schedd.trials.bench.contender import Load, busy, play
 from schedd.trials.bench.records import Pace, Round, per_second
-from schedd.trials.bench.sender import with_misses
 from schedd.trials.bench.served import Served
 from schedd.trials.bench.session import LOAD_S, transport_url
 from schedd.trials.broker import trial_broker
@@ -98,19 +95,6 @@ def prepare(process, name, workload, status, on_gpu):
     return process.ask("prepare_stream" if status.streams else "prepare", name)
 
 
-def verdict(latencies, status, doing):
-    times = [ms for each in latencies for ms in with_misses(each.client)]
-    return {
-        **summary(times),
-        "misses": sum(ms > status.deadline_ms for ms in times),
-        "predicted": status.predicted_ms,
-        "deadline": status.deadline_ms,
-        "run_ms": status.run_ms,
-        "problem": next((each.problem for each in latencies if each.problem), None),
-        **({"in_its_turn": doing} if doing else {}),
-    }
-
-
 def rate(loads, action):
     """Each one's jobs or tokens a second while `action` runs, and what that returned."""
     with contextlib.ExitStack() as stack:
@@ -145,8 +129,7 @@ def run(options, stack):
         )
         doing[name] = prepare(process, name, workload, served, config.device.id != "cpu")
         if workload.critical:
-            times = periodic(workload.rate_hz, math.ceil(options.seconds * workload.rate_hz))
-            parts[name, source] = Part(process, name, times, 0)
+            parts[name, source] = at_full_rate(process, name, workload.rate_hz, options.seconds)
         elif workload.kind == "model":
             loads[name] = Load(process, [name], 1 if served.streams else 2)
 
@@ -158,8 +141,8 @@ def run(options, stack):
 
     report = {}
     for name in dict.fromkeys(name for name, _ in parts):
-        latencies = [each for (owner, _), each in played.latencies.items() if owner == name]
-        report[name] = verdict(latencies, status.workloads[name], doing[name])
+        report[name] = verdict(played, name, status.workloads[name])
+        report[name] |= {"in_its_turn": doing[name]} if doing[name] else {}
     for name in loads:
         unit = "tokens" if status.workloads[name].streams else "jobs"
         report[name] = {f"{unit}_per_s": beside[name], f"{unit}_per_s_alone": alone[name]}

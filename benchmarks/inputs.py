@@ -3,26 +3,21 @@
 The models do next to nothing, so the times are those of carrying and decoding the inputs.
 """
 
-import argparse
 import functools
 import io
-import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
-import psutil
 import soundfile
 import soxr
 from images import photograph
+from medians import AT_ANY_RATE, cpu_clock, medians_ms, run
 from onnx import helper
 from PIL import Image
 
 from schedd.client import BlockingClient
-from schedd.system.processes import cpu_clock_of
 from schedd.trials.daemon import trial_daemon
 
 ENCODINGS = ("tensors", "shm", "json")
@@ -102,30 +97,11 @@ def directly(session, inputs):
     return session.run(None, {name: decoded(name, value) for name, value in inputs.items()})
 
 
-def cpu_clock(daemon):
-    """The CPU time of this process, the daemon and all of its children."""
-    pids = [daemon.process.pid, *(p.pid for p in psutil.Process(daemon.process.pid).children(True))]
-    clocks = list(map(cpu_clock_of, pids))
-    return lambda: time.process_time() + sum(map(time.clock_gettime, clocks))
-
-
-def medians_ms(calls, seconds, clock):
-    """Interleaved, so that a busy machine weighs on all alike."""
-    times, end = [[] for _ in calls], time.monotonic() + seconds
-    while len(times[0]) < 5 or time.monotonic() < end:
-        for call, taken in zip(calls, times, strict=True):
-            call()  # the one before may have left other caches warm
-            start = clock()
-            call()
-            taken.append(clock() - start)
-    return [statistics.median(taken) * 1e3 for taken in times]
-
-
 def main(folder, seconds, cpu):
-    critical = {"class": "critical", "rate_hz": 1e-3, "burst": 10**5, "deadline_ms": 1e8}
-    shared = critical | {"sources": 2, "profile": {"run_ms": 0.001}, "group": "all"}
     workloads = {
-        name: table | shared | {"model": save_model(folder / f"{name}.onnx", table["inputs"])}
+        name: table
+        | AT_ANY_RATE
+        | {"sources": 2, "model": save_model(folder / f"{name}.onnx", table["inputs"])}
         for name, table in WORKLOADS.items()
     }
     with trial_daemon({"device": {"id": "cpu"}, "workloads": workloads}) as daemon:
@@ -150,9 +126,4 @@ def main(folder, seconds, cpu):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="for each row")
-    parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), options.seconds, options.cpu)
+    run(main, __doc__)

@@ -3,16 +3,13 @@
 The models do next to nothing, so the difference is what schedd adds.
 """
 
-import argparse
 import functools
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx.parser
 import onnxruntime as ort
-from inputs import cpu_clock, medians_ms
+from medians import AT_ANY_RATE, cpu_clock, medians_ms, run
 
 from schedd.client import BlockingClient
 from schedd.trials.daemon import trial_daemon
@@ -51,13 +48,11 @@ MODELS = {
 
 
 def main(folder, seconds, cpu):
-    critical = {"class": "critical", "rate_hz": 1e-3, "burst": 10**5, "deadline_ms": 1e8}
-    shared = critical | {"profile": {"run_ms": 0.001}, "group": "all"}
     workloads = {}
     for number, (text, keys, _) in enumerate(MODELS.values()):
         model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> g {text}')
         onnx.save(model, path := folder / f"{number}.onnx")
-        workloads[f"m{number}"] = shared | keys | {"model": str(path)}
+        workloads[f"m{number}"] = AT_ANY_RATE | keys | {"model": str(path)}
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     with trial_daemon({"device": {"id": "cpu"}, "workloads": workloads}) as daemon:
@@ -74,9 +69,4 @@ def main(folder, seconds, cpu):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="for each row")
-    parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), arguments.seconds, arguments.cpu)
+    run(main, __doc__)

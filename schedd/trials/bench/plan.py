@@ -10,7 +10,7 @@ from schedd.trials.catalog import Table, critical
 DEADLINE_MS = 100  # room for a Poisson burst. It is the same for all, so that none outranks one
 SOLO_S = 0.4
 _ROUNDS_A_SOLO = 5
-_POLICY_ROUND, _POLICY_SETTLE = 50, 10  # times the others' jobs, which come a tenth as often
+_POLICY_ROUND, _POLICY_SETTLE = 20, 5  # times the others' jobs, which come a tenth as often
 
 
 class Turn(NamedTuple):

@@ -55,18 +55,18 @@ class Sender:
 
     async def play(self, name: str, dues: Sequence[float], skip: int = 0) -> Latencies:
         """The first `skip` jobs are sent and not counted."""
-        sent = await on_time(dues, functools.partial(_send, self.jobs[name]))
+        sent = await on_time(dues, functools.partial(send, self.jobs[name]))
         latencies = _latencies(sent[skip:])
         latencies.lost_steps = lost_steps(sent)
         return latencies
 
     async def one_by_one(self, name: str, seconds: float) -> Latencies:
         """Each job starts when the last has ended, so none waits. The first is not counted."""
-        await _send(self.jobs[name], 0, 0)
+        await send(self.jobs[name], 0, 0)
         sent: list[Sent] = []
         end = time.monotonic() + seconds
         while not sent or time.monotonic() < end:
-            sent.append(await _send(self.jobs[name], len(sent), time.monotonic()))
+            sent.append(await send(self.jobs[name], len(sent), time.monotonic()))
         return _latencies(sent)
 
     async def rough_s(self, name: str, good_s: float) -> float:
@@ -80,7 +80,7 @@ class Sender:
         return best
 
 
-async def _send(job: Job, number: int, due: float) -> Sent:
+async def send(job: Job, number: int, due: float) -> Sent:
     """The clock is read before anything else is done, for schedd and without it alike."""
     called = time.monotonic()
     try:
