@@ -54,7 +54,7 @@ async def send(client, name, rate_hz, outcomes, latencies):
             latencies.append((time.monotonic() - began) * 1e3)
 
 
-async def measure(daemon, url, count, *, switching):
+async def measure(daemon, url, count, gap_ms, *, switching):
     """Without `switching`, it asks as often for the mode that is in force."""
     rng, switches_ms = random.Random(0), []
     rates = {"both": 50, "changing": 10, "drive": 30, "grasp": 30}
@@ -68,7 +68,7 @@ async def measure(daemon, url, count, *, switching):
             sender = send(client, name, rate_hz, outcomes[name], latencies[name])
             stack.callback(asyncio.create_task(sender).cancel)
         for number in range(count):
-            await asyncio.sleep(rng.uniform(0, 0.03))
+            await asyncio.sleep(rng.uniform(0, gap_ms / 1e3))
             began = time.monotonic()
             await operator.set_mode("manipulate" if switching and number % 2 == 0 else "navigate")
             switches_ms.append((time.monotonic() - began) * 1e3)
@@ -86,6 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--switches", type=int, default=1000)
+    parser.add_argument("--short", action="store_true", help="switch sooner, and skip the control")
     parser.add_argument("--deadline-ms", type=float, help="default: 15 on a GPU, 40 on the CPU")
     parser.add_argument("--broker", help="switch through this broker, and not the socket")
     options = parser.parse_args()
@@ -95,10 +96,11 @@ def main():
     config |= {"broker": {"url": options.broker}} if options.broker else {}
     with trial_daemon(config) as daemon:
         daemon.wait_ready()
-        for switching in (False, True):
+        for switching in (True,) if options.short else (False, True):
             with closed_loop(daemon, "heavy") as load:
-                url = options.broker or "unix://"
-                row = asyncio.run(measure(daemon, url, options.switches, switching=switching))
+                url, gap_ms = options.broker or "unix://", 10 if options.short else 30
+                rounds = measure(daemon, url, options.switches, gap_ms, switching=switching)
+                row = asyncio.run(rounds)
             print(json.dumps(row | {"heavy_jobs_per_s": round(load.jobs_per_s, 1)}), flush=True)
 
 

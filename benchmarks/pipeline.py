@@ -3,24 +3,30 @@
 The target is at most 1.10 times the module's time, and half the chain's. All three run the same
 code with seeded weights, in turn, and their answers are compared. The chain has one workload for
 each model, and its client does the work between them on the CPU. Frames lie in shared memory.
+Then the pipeline runs alone and beside ViT-L, which should add at most 0.15 ms to its p99.
 """
 
 import argparse
+import contextlib
 import itertools
-import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
+import uvloop
+from common import MODEL_DIR, summary
 from torch import nn
 
-from schedd.client import BlockingClient
+from schedd.client import Client
 from schedd.config import builtins
 from schedd.runtimes.builtin import Crop, Nms
+from schedd.trials.bench.sender import Sender, with_misses
+from schedd.trials.bench.served import closed_loop
+from schedd.trials.catalog import CPU_MODELS, GPU_MODELS, critical
 from schedd.trials.daemon import trial_daemon
 
 NMS = {"format": "cxcywh", "transposed": True, "max_boxes": 8}
+ROUNDS, UNCOUNTED = 2, 5
 
 
 def backbone(width):
@@ -98,51 +104,76 @@ def workloads(side, crop, width):
     }
 
 
-def measure(client, side, crop, jobs):
+def ways(client, side, crop):
     image, between = client.shared_array((1, 3, side, side), "float32"), Between(crop)
     crops = client.shared_array((NMS["max_boxes"], 3, crop, crop), "float32")
     image[:] = np.random.default_rng(0).random(image.shape)
 
-    def chain():
-        predictions = client.infer("detect", image=image)["predictions"]
+    async def chain():
+        predictions = (await client.infer("detect", image=image))["predictions"]
         crops[:] = between(torch.from_numpy(image), torch.tensor(predictions))[1].numpy()
-        return client.infer("classify", crops=crops)["logits"]
+        return await client.infer("classify", crops=crops)
 
-    ways = {
-        "pipeline": lambda: client.infer("pipeline", image=image)["classify.logits"],
-        "one module": lambda: client.infer("whole", image=image)["logits"],
+    return {
+        "pipeline": lambda: client.infer("pipeline", image=image),
+        "one module": lambda: client.infer("whole", image=image),
         "chained": chain,
     }
-    expected, times_ms = ways["one module"]().copy(), {name: [] for name in ways}
-    for _ in range(jobs):
-        for name, way in ways.items():
-            start = time.perf_counter()
-            logits = way()
-            times_ms[name].append((time.perf_counter() - start) * 1e3)
-            np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())
-    return {name: statistics.median(each) for name, each in times_ms.items()}
+
+
+async def measure(daemon, side, crop, jobs, rate_hz):
+    sender, times_ms, logits = Sender(), {}, {}
+
+    async def play(name, row, count, rate_hz):
+        dues = time.monotonic() + 0.02 + np.arange(count + UNCOUNTED) / rate_hz
+        latencies = await sender.play(name, dues.tolist(), UNCOUNTED)
+        times_ms.setdefault(row, []).extend(with_misses(latencies.client))
+
+    async with Client("unix://", node=daemon.node) as client:
+        how = (await client.wait_ready()).workloads["pipeline"].execution
+        for name, call in ways(client, side, crop).items():
+
+            async def job(_, name=name, call=call):
+                result = await call()
+                logits[name] = result.get("classify.logits", result.get("logits"))
+                return result.timing
+
+            sender.jobs[name] = job
+        for name in [*sender.jobs] * ROUNDS:
+            await play(name, name, jobs // 10 // ROUNDS, rate_hz / 4)
+        for each in logits.values():
+            expected = logits["one module"]
+            np.testing.assert_allclose(each, expected, atol=0.02 * np.abs(expected).max())
+        for row in ("alone", "beside ViT-L"):
+            with contextlib.nullcontext() if row == "alone" else closed_loop(daemon, "vit") as load:
+                await play("pipeline", row, jobs, rate_hz)
+    return how, {row: summary(each) for row, each in times_ms.items()}, load.jobs_per_s
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=2000, help="for a p99; a median gets a tenth")
     options = parser.parse_args()
-    side, crop, width = (256, 64, 8) if options.device == "cpu" else (640, 224, 32)
+    on_cpu = options.device == "cpu"
+    side, crop, width, rate_hz = (256, 64, 8, 10) if on_cpu else (640, 224, 32, 100)
     torch.set_num_threads(1)
-    config = {
-        "device": {"id": options.device},
-        "model_dir": str(Path(__file__).parent.absolute()),
-        "workloads": workloads(side, crop, width),
+    tables = {
+        name: table | critical(rate_hz if name == "pipeline" else rate_hz / 4, 4000 / rate_hz)
+        for name, table in workloads(side, crop, width).items()
     }
+    tables["vit"] = (CPU_MODELS if on_cpu else GPU_MODELS)["vit"]
+    config = {"device": {"id": options.device}, "model_dir": MODEL_DIR, "workloads": tables}
     with trial_daemon(config) as daemon:
         daemon.wait_ready()
-        with BlockingClient("unix://", node=daemon.node) as client:
-            medians_ms = measure(client, side, crop, options.jobs)
-            how = client.status.workloads["pipeline"].execution
-    print(f"{how.device}, {how.launch}: a frame of {side}, crops of {crop}, {options.jobs} jobs")
-    for name, ms in medians_ms.items():
-        print(f"{name:12}{ms:8.2f} ms   the pipeline takes {medians_ms['pipeline'] / ms:.2f} of it")
+        how, rows, vit_rate = uvloop.run(measure(daemon, side, crop, options.jobs, rate_hz))
+    print(f"{how.device}, {how.launch}: a frame of {side}, crops of {crop}")
+    for name, row in rows.items():
+        print(f"{name:14}{row}")
+    for name in ("one module", "chained"):
+        print(f"the pipeline takes {rows['pipeline']['p50'] / rows[name]['p50']:.2f} of {name}")
+    added_ms = rows["beside ViT-L"]["p99"] - rows["alone"]["p99"]
+    print(f"ViT-L adds {added_ms:.3f} ms to its p99, and runs {vit_rate:.1f} jobs/s")
 
 
 if __name__ == "__main__":

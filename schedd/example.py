@@ -15,7 +15,7 @@ from schedd import toml_lines
 from schedd.errors import ScheddError, suggest
 from schedd.protocol.messages import BadInput
 from schedd.signature import Signature
-from schedd.tensors import Array, at_rank, encode_text
+from schedd.tensors import PLACEMENT, Array, at_rank, encode_text, is_within
 
 UNNAMED = ""  # what a file of one tensor holds
 _NUMBERS = re.compile(r"[-+0-9.,\[\] ]*")  # in quotes by mistake, and no file's name
@@ -48,7 +48,7 @@ class Example:
         return {
             key: value.tolist() if isinstance(value, np.ndarray) else value
             for key, value in table.items()
-            if key != UNNAMED and not any(f"{name}.".startswith(f"{key}.") for name in inputs)
+            if key != UNNAMED and not any(is_within(name, key) for name in inputs)
         }
 
     def as_saved(self) -> dict[str, Array]:
@@ -66,9 +66,9 @@ class Example:
         """Each in its input's dtype and rank, and at its own size. One value may stand for all."""
         values = self._values
         if UNNAMED in values:
-            if len(signature.inputs) != 1:
+            if len(inputs := _given_by_jobs(signature)) != 1:
                 raise ScheddError(self._why_ambiguous(signature))
-            values = dict.fromkeys(signature.inputs, values[UNNAMED])
+            values = dict.fromkeys(inputs, values[UNNAMED])
         names = [name for name in signature.inputs if name in values]
         for name in names:
             if name not in self._arrays:
@@ -76,11 +76,18 @@ class Example:
                     self._arrays[name] = self._tensor(values[name], name, signature)
         return {name: self._arrays[name] for name in names}
 
+    def picture(self, name: str) -> bytes | None:
+        """The file that is this input's example, if one is."""
+        value = self._values.get(name, self._values.get(UNNAMED))
+        if isinstance(value, str) and not (self.file or _NUMBERS.fullmatch(value)):
+            value = self._one_of(value, name)
+        return value if isinstance(value, bytes) else None
+
     def check(self, signature: Signature, *, streams: bool) -> None:
         """Raises ScheddError unless it suits a model with these inputs and no others."""
         tensors = self.tensors(signature)
         # A file may hold more, such as the answer that goes with these inputs.
-        if not (streams or (self.file and len(tensors) == len(signature.inputs))):
+        if not (streams or (self.file and tensors.keys() >= set(_given_by_jobs(signature)))):
             for name in sorted(self.names - tensors.keys()):
                 with self._about(name):
                     raise BadInput(
@@ -174,6 +181,12 @@ class Example:
         if len(shape := at_rank(array.shape, len(spec.shape))) != len(spec.shape):
             raise _unlike(array, name, signature)
         return array.reshape(shape) if array.ndim else array
+
+
+def _given_by_jobs(signature: Signature) -> list[str]:
+    """Its inputs, less those that may be a picture's placement."""
+    inputs = signature.inputs
+    return [name for name, spec in inputs.items() if spec != PLACEMENT] or list(inputs)
 
 
 def _as_array(value: object) -> Array:

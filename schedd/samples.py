@@ -1,5 +1,6 @@
 """Inputs for trial runs: a workload's examples where it has any, and else made-up values."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,7 +13,7 @@ from schedd.errors import DeviceError, ScheddError
 from schedd.example import Example
 from schedd.protocol.messages import BadInput
 from schedd.signature import Signature, Size
-from schedd.tensors import Array, Arrays, Specs, TensorSpec, describe, encode_text
+from schedd.tensors import JPEG, Array, Arrays, Frame, Specs, TensorSpec, describe, encode_text
 
 _T = TypeVar("_T")
 _EXPLAINED = (ScheddError, BadInput, OSError)  # these say what is wrong themselves
@@ -27,6 +28,8 @@ def sample(specs: Specs, seed: int) -> dict[str, Array]:
     rng = np.random.default_rng(seed)
 
     def values(spec: TensorSpec) -> Array:
+        if spec.frame and spec.frame.format == JPEG:
+            return _filmed(spec.frame, None, seed)
         if spec.is_text:
             count = math.prod(spec.shape)
             texts = [" ".join(rng.choice(_WORDS, 6))[: spec.max_bytes] for _ in range(count)]
@@ -34,9 +37,18 @@ def sample(specs: Specs, seed: int) -> dict[str, Array]:
         if np.dtype(spec.dtype).kind == "f":
             return rng.random(spec.shape)
         # Bytes are pixels. Wider integers index tables, and only 0 and 1 are sure to be in range.
+        if spec.frame:
+            return rng.integers(0, 256 ** np.dtype(spec.dtype).itemsize, spec.shape, spec.dtype)
         return rng.integers(0, 256 if spec.dtype == "uint8" else 2, spec.shape)
 
     return {name: np.asarray(values(spec)).astype(spec.stored) for name, spec in specs.items()}
+
+
+@functools.lru_cache(maxsize=8)
+def _filmed(frame: Frame, file: bytes | None, seed: int) -> Array:
+    from schedd.protocol import image_frames  # only now, as it loads Pillow
+
+    return image_frames.filmed(frame, file, seed)
 
 
 class Samples:
@@ -45,6 +57,7 @@ class Samples:
     def __init__(self, example: Example | None = None, sizes: Mapping[str, Size] = {}) -> None:
         self.example = example or Example({}, "")
         self._sizes = dict(sizes)
+        self._own: Specs = {}  # the inputs that frames stand for
         # On a GPU an index that is out of range may cost the process its context.
         self.may_guess_sizes = True
 
@@ -57,12 +70,15 @@ class Samples:
 
     def settle(self, signature: Signature, *, streams: bool) -> None:
         """Takes the signature of the loaded model. Raises ScheddError if the example is unlike."""
-        self._sizes = signature.sizes
+        self._sizes, self._own = signature.sizes, signature.inputs
         self.example.check(signature, streams=streams)
 
     def get(self, specs: Specs, seed: int = 0) -> dict[str, Array]:
         """The seed changes only the values that are made up."""
         given = self._given(specs)
+        for name, spec in specs.items():
+            if spec.frame and (file := self.example.picture(name)):
+                given[name] = _filmed(spec.frame, file, 0).copy()
         values = given | sample({n: s for n, s in specs.items() if n not in given}, seed)
         return {name: values[name] for name in specs}
 
@@ -83,7 +99,9 @@ class Samples:
 
     def _given(self, specs: Specs) -> dict[str, Array]:
         """The examples, cut or repeated to these shapes."""
-        own = self.example.tensors(Signature(dict(specs), self._sizes))
+        unframed = {name: self._own.get(name, spec) for name, spec in specs.items() if spec.frame}
+        own = self.example.tensors(Signature({**specs, **unframed}, self._sizes))
+        own = {name: array for name, array in own.items() if name not in unframed}
         given = {name: _fitted(array, specs[name].shape) for name, array in own.items()}
         for size in self._sizes.values():  # an input that tells another's length has to follow it
             owners = {name: axis for name, axis in size.axes if name in own and own[name].ndim}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from schedd.tensors import Specs, TensorSpec
+from schedd.tensors import JPEG, PLACEMENT, Specs, TensorSpec
 
 MOST_WARMED = 512  # variants
 
@@ -40,16 +40,53 @@ class Size(msgspec.Struct, frozen=True, omit_defaults=True):
         return value in self.choices
 
 
+class Picture(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An input whose result tells where it lay in its picture, and that may come as a frame."""
+
+    placement: str  # the input that goes with its own tensor, and the output
+    rows: int  # the axis of its height, which that of its width follows
+    frames: tuple[TensorSpec, ...] = ()
+
+    def frame_for(self, given: TensorSpec) -> TensorSpec | None:
+        """A raw frame is told by its dtype and shape."""
+        for spec in self.frames:
+            is_raw = spec.frame and spec.frame.format != JPEG and not given.frame
+            if (spec.dtype, spec.shape) == (given.dtype, given.shape) if is_raw else spec == given:
+                return spec
+        return None
+
+
 class Signature(msgspec.Struct, frozen=True):
-    """The tensors that a job gives. Each combination of sizes is a variant; 0 is the largest."""
+    """The tensors that a job gives. Each combination of sizes is a variant; 0 is the largest.
+
+    These come again for each form, which is a choice of frames in place of pictures. A frame
+    stands for its picture's placement too.
+    """
 
     inputs: dict[str, TensorSpec] = {}  # at their largest
     sizes: dict[str, Size] = {}
+    pictures: dict[str, Picture] = {}
 
     @property
     def count(self) -> int:
-        """Of variants."""
+        """Of variants in each form."""
         return math.prod(len(size.choices) for size in self.sizes.values())
+
+    @property
+    def forms(self) -> int:
+        return math.prod(len(picture.frames) + 1 for picture in self.pictures.values())
+
+    @property
+    def placements(self) -> list[str]:
+        return [picture.placement for picture in self.pictures.values()]
+
+    @property
+    def room(self) -> dict[str, TensorSpec]:
+        """Each input in the form that takes the most bytes."""
+        return self.inputs | {
+            name: max([self.inputs[name], *picture.frames], key=lambda spec: spec.nbytes)
+            for name, picture in self.pictures.items()
+        }
 
     @property
     def is_warmed(self) -> bool:
@@ -65,18 +102,25 @@ class Signature(msgspec.Struct, frozen=True):
         for size in reversed(self.sizes.values()):
             number, index = divmod(number, len(size.choices))
             values.append(size.choices[index])
-        return self.with_sizes(reversed(values))
+        specs = self.with_sizes(reversed(values))
+        for name, picture in reversed(self.pictures.items()):
+            number, index = divmod(number, len(picture.frames) + 1)
+            if index:
+                specs[name] = picture.frames[index - 1]
+                del specs[picture.placement]
+        return specs
 
     def variants(self) -> list[dict[str, TensorSpec]]:
         """Those that are run at load, the largest first.
 
-        That is all of them if it is warmed. If not, it is also the smallest, and the largest with
-        each size in turn at its least.
+        That is all of them if it is warmed. If not, it is also the smallest, the largest with
+        each size in turn at its least, and the largest in each form.
         """
-        numbers: Iterable[int] = range(self.count)
+        numbers: Iterable[int] = range(self.count * self.forms)
         if not self.is_warmed:
             spans = ((len(self.sizes[n].choices) - 1) * s for n, s in self.strides().items())
-            numbers = sorted({0, *spans, self.count - 1})
+            largest = (form * self.count for form in range(self.forms))
+            numbers = sorted({*largest, *spans, self.count - 1})
         return [self.variant(number) for number in numbers]
 
     def strides(self) -> dict[str, int]:
@@ -85,9 +129,17 @@ class Signature(msgspec.Struct, frozen=True):
         return {label: math.prod(counts[index + 1 :]) for index, label in enumerate(self.sizes)}
 
     def variant_of(self, given: Specs) -> int | None:
+        variant = 0
+        for name, picture in self.pictures.items():
+            variant *= len(picture.frames) + 1
+            if picture.placement not in given:
+                if not (frame := name in given and picture.frame_for(given[name])):
+                    return None
+                variant += picture.frames.index(frame) + 1
+                given = {**given, name: self.inputs[name], picture.placement: PLACEMENT}
         if not self.sizes:
-            return 0 if given == self.inputs else None
-        variant, values = 0, []
+            return variant if given == self.inputs else None
+        values = []
         for size in self.sizes.values():
             (name, axis), choices = size.axes[0], size.choices
             try:
@@ -98,11 +150,14 @@ class Signature(msgspec.Struct, frozen=True):
         return variant if given == self.with_sizes(values) else None
 
     def takes(self, name: str, spec: TensorSpec) -> bool:
-        """Whatever the other inputs are."""
+        """As the input's own tensor, whatever the other inputs are."""
         return self.only(name).variant_of({name: spec}) is not None
 
+    def frame_for(self, name: str, spec: TensorSpec) -> TensorSpec | None:
+        return self.pictures[name].frame_for(spec) if name in self.pictures else None
+
     def only(self, name: str) -> "Signature":
-        """As if the model had this one input."""
+        """As if the model had this one input, and took no frames."""
         sizes = {
             label: Size(size.values, axes, size.ranged)
             for label, size in self.sizes.items()
@@ -121,7 +176,9 @@ class Signature(msgspec.Struct, frozen=True):
             else:
                 rules.append(f"{label} in {', '.join(map(str, reversed(size.values)))}")
         where = f" with {' and '.join(rules)}" if rules else ""
-        return f"{self.inputs[name].dtype}[{', '.join(shape)}]{where}"
+        frames = self.pictures[name].frames if name in self.pictures else ()
+        raw = (f" or {f.format} as {s}" for s in frames if (f := s.frame) and f.format != JPEG)
+        return f"{self.inputs[name].dtype}[{', '.join(shape)}]{where}{''.join(raw)}"
 
     def with_sizes(self, values: Iterable[int]) -> dict[str, TensorSpec]:
         shapes = {name: list(spec.shape) for name, spec in self.inputs.items()}

@@ -20,6 +20,36 @@ DEFAULT_MAX_BYTES = 16 * 1024
 ALIGNMENT = 256  # what cudaMalloc gives, and so what vectorised kernels assume
 # Ends each stored string, since NumPy drops trailing NULs. No UTF-8 has this byte.
 _END = b"\xff"
+JPEG = "jpeg"
+LENGTH_BYTES = 8  # that come before a stored JPEG
+PIXEL_BYTES = {  # in a raw frame's row
+    "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "grey": 1,
+    "nv12": 1, "yuyv": 2, "uyvy": 2, "depth16": 2,
+}  # fmt: skip
+
+
+class Frame(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A picture as a camera gives it."""
+
+    format: str
+    width: int
+    height: int
+    stride: int = 0  # from one row to the next, in bytes
+    matrix: str | None = None  # if it is YUV
+    full_range: bool = False
+    max_bytes: int = 0  # of a JPEG
+
+    @property
+    def spec(self) -> "TensorSpec":
+        """The tensor that holds it. Rows with padding are not split into pixels."""
+        if self.format == JPEG:
+            return TensorSpec("uint8", (LENGTH_BYTES + self.max_bytes,), frame=self)
+        dtype, item_bytes = ("uint16", 2) if self.format == "depth16" else ("uint8", 1)
+        rows = self.height * 3 // 2 if self.format == "nv12" else self.height
+        values, channels = self.stride // item_bytes, PIXEL_BYTES[self.format] // item_bytes
+        by_pixel = channels > 1 and values == self.width * channels
+        shape = (rows, self.width, channels) if by_pixel else (rows, values)
+        return TensorSpec(dtype, shape, frame=self)
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -27,6 +57,7 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...]
     max_bytes: int = 0  # of UTF-8, in each string
     sample_rate: int = 0  # in Hz, if it is audio
+    frame: Frame | None = None  # if it is to become a model's input on the device
 
     @staticmethod
     def of(array: Array) -> "TensorSpec":
@@ -62,6 +93,7 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.dtype}{list(self.shape)}"
 
 
+PLACEMENT = TensorSpec("float32", (1, 6))  # a picture's scale and offset in x and y, and its size
 _DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}
 _ITEM_BYTES = {name: np.dtype(name).itemsize for name in DTYPES}
 Specs: TypeAlias = Mapping[str, TensorSpec]
@@ -108,11 +140,31 @@ def decode_text(stored: Array) -> Array:
     return np.array([each.decode() for each in utf8_of(stored)], object).reshape(stored.shape)
 
 
+def cast_exactly(numbers: Array, dtype: str) -> Array:
+    """Floats are rounded to a type of floats. Raises ValueError if any other value would change."""
+    if numbers.dtype == dtype:
+        return numbers
+    with np.errstate(all="ignore"):
+        converted = numbers.astype(dtype)
+        if converted.dtype.kind == numbers.dtype.kind == "f":
+            kept = np.isfinite(converted) == np.isfinite(numbers)
+        else:  # the comparison itself rounds a long integer, and the way back does not
+            kept = (converted == numbers) & (converted.astype(numbers.dtype) == numbers)
+    if not kept.all():
+        raise ValueError(f"{dtype} cannot hold {numbers[~kept].flat[0]}")
+    return converted
+
+
 def at_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     """Adds or drops leading dimensions of 1, as far as that gives the rank."""
     while len(shape) > rank and shape[0] == 1:
         shape = shape[1:]
     return (*[1] * (rank - len(shape)), *shape)
+
+
+def is_within(name: str, outer: str) -> bool:
+    """Whether a tensor has that name, or is nested in what has: `a.b` is within `a`."""
+    return f"{name}.".startswith(f"{outer}.")
 
 
 def describe(specs: Specs) -> str:

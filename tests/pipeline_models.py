@@ -108,3 +108,18 @@ class Slow(nn.Module):
             time.sleep(nap_s)
             x = x + 0
         return {"y": x}
+
+
+def built_on_gpu():
+    assert torch.cuda.is_available()
+    return Doubled()
+
+
+class RunsOnGpu(nn.Module):
+    def forward(self, x):
+        return {"y": x.to("cuda")}
+
+
+class NamesCuda(nn.Module):
+    def forward(self, x):
+        raise ValueError("too wide for its CUDA kernel")

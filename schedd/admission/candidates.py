@@ -11,7 +11,7 @@ from schedd.admission.supply import Supply
 from schedd.config import Config, WorkloadConfig
 from schedd.devices.partitions.layout import fixed_partition
 from schedd.errors import ScheddError
-from schedd.protocol import image_encoding
+from schedd.protocol.image_tables import with_pictures
 from schedd.signature import Signature
 
 CPU = "CPU"
@@ -77,6 +77,6 @@ def _nearest(profiles: Sequence[Profile], here: ProfiledOn) -> Profile | None:
 def check_image(name: str, workload: WorkloadConfig, signature: Signature) -> None:
     sent = {key: spec for key, spec in signature.inputs.items() if key not in workload.state}
     try:
-        image_encoding.check(Signature(sent, signature.sizes), workload.image)
+        with_pictures(Signature(sent, signature.sizes), workload.image)
     except ScheddError as error:
         raise ScheddError(f"workloads.{name}.{error}") from None

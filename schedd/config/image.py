@@ -1,11 +1,17 @@
-"""A workload's `image` table: how a JPEG or PNG becomes an input tensor."""
+"""A workload's `image` table: how a JPEG, a PNG or a raw frame becomes an input tensor."""
 
 import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from schedd.config.fields import Amount, Section
+from schedd.config.fields import Amount, Count, Section
+from schedd.tensors import JPEG, PIXEL_BYTES, Frame
+
+MAX_PIXELS = 2**25  # 8K is just under
+MAX_SIDE = 2**14
+_YUV = ("nv12", "yuyv", "uyvy")
+_LEAST_JPEG_BYTES = 64 * 1024  # by default, which leaves a small picture room for its metadata
 
 
 def _divided(value: object) -> object:
@@ -29,6 +35,49 @@ Stds = Annotated[list[Amount], _PER_CHANNEL]
 _ONLY_WITH = {"crop_fraction": "crop", "fill": "letterbox"}
 
 
+class FrameConfig(Section):
+    format: Literal[
+        "rgb", "bgr", "rgba", "bgra", "grey", "nv12", "yuyv", "uyvy", "depth16", "jpeg"
+    ]  # fmt: skip
+    width: Annotated[Count, Field(le=MAX_SIDE)]
+    height: Annotated[Count, Field(le=MAX_SIDE)]
+    stride: Annotated[Count, Field(le=8 * MAX_SIDE)] | None = None
+    matrix: Literal["bt601", "bt709"] = "bt601"
+    full_range: bool = False
+    max_bytes: Annotated[Count, Field(le=2**26)] | None = None
+
+    @property
+    def frame(self) -> Frame:
+        size = self.width, self.height
+        if self.format == JPEG:
+            usual = max(self.width * self.height // 2, _LEAST_JPEG_BYTES)
+            return Frame(JPEG, *size, max_bytes=self.max_bytes or usual)
+        stride = self.stride or self.width * PIXEL_BYTES[self.format]
+        matrix = self.matrix if self.format in _YUV else None
+        return Frame(self.format, *size, stride, matrix, self.full_range)
+
+    @model_validator(mode="after")
+    def _is_a_frame(self) -> Self:
+        suits = {"stride": PIXEL_BYTES, "matrix": _YUV, "full_range": _YUV, "max_bytes": [JPEG]}
+        for key in sorted(self.model_fields_set & suits.keys()):
+            if self.format not in suits[key]:
+                raise ValueError(f"{key} is not for {self.format}: remove it")
+        if self.width * self.height > MAX_PIXELS:
+            raise ValueError(f"a frame has at most {MAX_PIXELS} pixels: lower width or height")
+        for side in ("width", "height")[: (self.format in _YUV) + (self.format == "nv12")]:
+            if getattr(self, side) % 2:
+                raise ValueError(f"the {side} of {self.format} is always even: correct it")
+        row = self.width * PIXEL_BYTES.get(self.format, 0)
+        if self.stride and (self.stride < row or (self.format == "depth16" and self.stride % 2)):
+            raise ValueError(
+                f"stride is in bytes, and a row of {self.width} {self.format} pixels takes {row}: "
+                f"give {'an even number of ' * (self.format == 'depth16')}at least that"
+            )
+        if self.max_bytes and self.max_bytes < (least := self.width * self.height // 25 + 1024):
+            raise ValueError(f"max_bytes is too few for such a JPEG: give at least {least}")
+        return self
+
+
 class ImageConfig(Section):
     resize: Literal["stretch", "crop", "letterbox"] | None = None
     filter: Literal["nearest", "box", "bilinear", "bicubic", "lanczos"] | None = None
@@ -43,12 +92,21 @@ class ImageConfig(Section):
     channels: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["nchw", "nhwc"] | None = None
     bits: Literal[8, 16] | None = None
-    placement: str | None = None  # the input that is told where the tensor lies in the picture
+    placement: Annotated[str, Field(min_length=1)] | None = None
+    frames: Annotated[
+        list[FrameConfig],
+        BeforeValidator(_listed, json_schema_input_type=FrameConfig | list[FrameConfig]),
+    ] = []
 
     inputs: dict[str, "ImageConfig"] = {}  # for those that differ
 
     def for_input(self, name: str) -> "ImageConfig":
         return self.inputs.get(name, self)
+
+    @property
+    def is_in_worker(self) -> bool:
+        """Whether the worker has a part in it, and not only the codec process."""
+        return any(each.frames or each.placement for each in (self, *self.inputs.values()))
 
     @property
     def normalises(self) -> bool:
@@ -81,4 +139,13 @@ class ImageConfig(Section):
                 "a mean or std above 1 does not suit pixels from 0 to 1: "
                 "add scale = 1 if it is for pixels from 0 to 255"
             )
+        seen: dict[object, FrameConfig] = {}
+        for each in self.frames:
+            spec = each.frame.spec
+            looks = (each.width, each.height) if each.format == JPEG else str(spec)
+            if (other := seen.setdefault(looks, each)) is not each:
+                raise ValueError(
+                    f"frames: {other.format} and {each.format} of {each.width} x {each.height} "
+                    "would come in the same shape, and so cannot be told apart: keep one"
+                )
         return self

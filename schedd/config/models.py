@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Runtime(NamedTuple):
     module: str
     extra: str  # the pip extra that installs its framework
+    may_write_inputs: bool = False  # it runs the user's own code on them
 
 
 PIPELINE = "pipeline"  # the `model` of a workload that has `steps`, and no runtime
@@ -14,19 +15,19 @@ BUILTIN = "builtin:"
 ENGINE_SUFFIXES = (".engine", ".plan")
 SCRIPT_SUFFIXES = (".pt", ".ts", ".torchscript", ".jit")
 KERNEL_SUFFIXES = (".cu", ".ptx", ".cubin")
+_PYTORCH = Runtime("schedd.runtimes.pytorch.runtime", "torch", may_write_inputs=True)
+_KERNEL = Runtime("schedd.runtimes.cuda_kernel", "kernels", may_write_inputs=True)
 _BY_PREFIX = {
-    "python:": Runtime("schedd.runtimes.pytorch.runtime", "torch"),
+    "python:": _PYTORCH,
     "hf:": Runtime("schedd.runtimes.huggingface.runtime", "hf"),
     BUILTIN: Runtime("schedd.runtimes.builtin", "torch"),
     "aggressor:": Runtime("schedd.runtimes.aggressors", "kernels"),
 }
 _BY_SUFFIX = {
-    **dict.fromkeys(
-        (".pt2", *SCRIPT_SUFFIXES), Runtime("schedd.runtimes.pytorch.runtime", "torch")
-    ),
+    **dict.fromkeys((".pt2", *SCRIPT_SUFFIXES), _PYTORCH),
     ".onnx": Runtime("schedd.runtimes.onnx.runtime", "onnx"),
     **dict.fromkeys(ENGINE_SUFFIXES, Runtime("schedd.runtimes.tensorrt.runtime", "tensorrt")),
-    **dict.fromkeys(KERNEL_SUFFIXES, Runtime("schedd.runtimes.cuda_kernel", "kernels")),
+    **dict.fromkeys(KERNEL_SUFFIXES, _KERNEL),
 }
 MODEL_FORMS = (
     "a .onnx, .pt2, .engine, .plan, .cu, .ptx or .cubin file, TorchScript as .pt, .ts or "

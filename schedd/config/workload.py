@@ -229,5 +229,7 @@ class WorkloadConfig(Section):
             raise ValueError(f"{key} would skip steps of its state: remove it")
         if self.state and self.state_limit < self.sources:
             raise ValueError(f"max_states must be at least sources = {self.sources}: raise it")
+        if self.batch and self.image and self.image.is_in_worker:
+            raise ValueError("batch cannot go with image.frames or image.placement: remove it")
         if self.batch and (self.state or self.sizes):
             raise ValueError("batch joins jobs of one shape that keep no state: remove it")

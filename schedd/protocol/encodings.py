@@ -2,11 +2,19 @@
 
 import msgspec
 
-from schedd.protocol import hold_encoding, json_encoding, shm_encoding, tensors_encoding
+from schedd.protocol import (
+    hold_encoding,
+    image_encoding,
+    json_encoding,
+    shm_encoding,
+    tensors_encoding,
+)
 from schedd.protocol.inputs import NeedsCodec, ReadFiles
 from schedd.protocol.messages import Bytes, Request
 from schedd.signature import Signature
 from schedd.transport.spool import Spool
+
+_INLINE_OTHERS = 16 * 1024
 
 
 class Envelope(msgspec.Struct):
@@ -31,6 +39,12 @@ def decode_request(to: Envelope, payload: Bytes | Spool, read_files: ReadFiles |
         )
     if isinstance(payload, Spool):
         raise NeedsCodec
+    if to.encoding == "image":
+        if not signature.pictures or len(to.other_inputs) > _INLINE_OTHERS:
+            raise NeedsCodec
+        return image_encoding.decode_request(
+            bytes(payload), signature, None, to.other_inputs, streams=streams, quickly=True
+        )
     if to.encoding == "shm":
         return shm_encoding.decode_request(
             payload,

@@ -5,17 +5,16 @@ import io
 import struct
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
+from schedd.config.image import MAX_PIXELS, MAX_SIDE
+from schedd.protocol.image_geometry import Size
 from schedd.protocol.messages import BadInput
 
-MAX_PIXELS = 2**25  # 8K is just under
-MAX_SIDE = 2**14
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _JPEG_READ_AHEAD = 8  # bytes that libjpeg takes beyond the last that it needs
@@ -33,11 +32,6 @@ _TO_UPRIGHT = {
 # Pillow remarks on odd metadata. Each new remark would be logged, and remembered for good.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # it is refused anyway
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
 
 
 class ImageFile:
@@ -70,7 +64,7 @@ class ImageFile:
         sideways = self._orientation in (5, 6, 7, 8)
         self.size = Size(*self._image.size[:: -1 if sideways else 1])
 
-    def decode(self, mode: str, *, shrink_up_to: float) -> Image.Image:
+    def decode(self, mode: str, *, shrink_up_to: float = 1) -> Image.Image:
         """A JPEG comes out 2, 4 or 8 times smaller, if that is allowed and divides its sides."""
         width, height = self._image.size
         with self._reading():

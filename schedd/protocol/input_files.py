@@ -10,7 +10,7 @@ from schedd.config.image import ImageConfig
 from schedd.protocol import audio, image_encoding
 from schedd.protocol.messages import BadInput, Bytes
 from schedd.signature import Signature
-from schedd.tensors import Array, TensorSpec
+from schedd.tensors import Array, TensorSpec, cast_exactly
 
 
 def read_picture_or_sound(
@@ -35,15 +35,9 @@ def read_numpy(file: bytes) -> Array | dict[str, Array]:
 
 def cast(numbers: Array, spec: TensorSpec) -> Array:
     """Floats are rounded to the input's type. Any other value must stay as it is."""
-    is_float = spec.dtype.startswith("float")
-    if is_float and numbers.dtype == np.uint8:  # raw pixels, which would give a wrong answer
+    if spec.dtype.startswith("float") and numbers.dtype == np.uint8:  # raw pixels, most likely
         raise BadInput(f"expected {spec}, got uint8: scale it as the model needs")
-    with np.errstate(all="ignore"):
-        converted = numbers.astype(spec.dtype)
-        if is_float and numbers.dtype.kind == "f":
-            kept = np.isfinite(converted) == np.isfinite(numbers)
-        else:  # the comparison itself rounds a long integer, and the way back does not
-            kept = (converted == numbers) & (converted.astype(numbers.dtype) == numbers)
-    if not kept.all():
-        raise BadInput(f"{spec.dtype} cannot hold {numbers[~kept].flat[0]}")
-    return converted
+    try:
+        return cast_exactly(numbers, spec.dtype)
+    except ValueError as error:
+        raise BadInput(str(error)) from None

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from schedd.protocol import image_jpeg
 from schedd.protocol.messages import BadInput, Bytes, describe_inputs, mismatch
 from schedd.signature import Signature
-from schedd.tensors import STRING, Array, Specs, TensorSpec, encode_text
+from schedd.tensors import PLACEMENT, STRING, Array, Specs, TensorSpec, encode_text
 
 MAX_FILE_BYTES = 64 * 2**20
 INLINE_TEXT_BYTES = 256 * 1024
@@ -51,6 +52,9 @@ def complete(
         return variant, {}
     check_names(names := [*tensors, *texts, *files], signature, all_given=not files)
     made = {}
+    jpegs = _declared_jpegs(files, names, signature)
+    stored = {n: image_jpeg.store(files[n], s.nbytes * bool(read_files)) for n, s in jpegs.items()}
+    files = {name: file for name, file in files.items() if name not in jpegs}
     if not read_files:
         check_quick(texts, files, signature)
     elif files:
@@ -58,8 +62,9 @@ def complete(
             raise mismatch(name, signature, "a file")
         # A picture may also fill its placement, unless the job gives that itself.
         made = {n: a for n, a in read_files(files).items() if n in files or n not in names}
-        check_names(names := list(dict.fromkeys([*names, *made])), signature)
-    empty = {name: smallest(name, signature) for name in signature.inputs if name not in names}
+    check_names(names := list(dict.fromkeys([*names, *made])), signature)
+    there = {*names, *signature.placements}
+    empty = {name: smallest(name, signature) for name in signature.inputs if name not in there}
     made |= {name: np.empty(spec.shape, spec.stored) for name, spec in empty.items()}
     # A lone text also serves a model that takes a batch of one.
     texts = {
@@ -72,11 +77,30 @@ def complete(
     for name, spec in given.items():
         if (declared := signature.inputs[name]).dtype == spec.dtype:
             given[name] = declared.with_shape(spec.shape)
+    given |= jpegs
+    for name, picture in signature.pictures.items():
+        if picture.placement not in given and not picture.frame_for(given[name]):
+            height, width = (*given[name].shape[picture.rows :], 0, 0)[:2]  # it is its own picture
+            made[picture.placement] = np.array([[1, 1, 0, 0, width, height]], np.float32)
+            given[picture.placement] = PLACEMENT
     variant = _variant(given, signature, typed)
     for name, text in texts.items():
         with about_input(name):
             made[name] = encode_text(text, signature.inputs[name].max_bytes)
-    return variant, made
+    return variant, made | stored
+
+
+def _declared_jpegs(
+    files: Files, given: Collection[str], signature: Signature
+) -> dict[str, TensorSpec]:
+    """The files that the job decodes itself."""
+    return {
+        name: spec
+        for name, picture in signature.pictures.items()
+        if name in files
+        and picture.placement not in given
+        and (spec := image_jpeg.frame_of(files[name], picture))
+    }
 
 
 @contextlib.contextmanager
@@ -91,8 +115,9 @@ def about_input(name: str) -> Iterator[None]:
 
 
 def may_be_left_out(name: str, signature: Signature) -> bool:
-    """An input that may be empty may be left out, and then it is."""
-    return bool(signature.sizes) and 0 in smallest(name, signature).shape
+    """An input that may be empty may be left out, and then it is. A placement is filled in."""
+    may_be_empty = bool(signature.sizes) and 0 in smallest(name, signature).shape
+    return may_be_empty or name in signature.placements
 
 
 def check_names(given: Collection[str], signature: Signature, *, all_given: bool = True) -> None:
@@ -113,7 +138,10 @@ def _variant(given: Specs, signature: Signature, typed: bool) -> int:
     if (variant := signature.variant_of(given)) is not None:
         return variant
     for name, spec in given.items():
-        if not signature.takes(name, spec):
+        if signature.frame_for(name, spec):
+            if (placement := signature.pictures[name].placement) in given:
+                raise BadInput(f"expected no {placement!r}, as {name!r} is a frame: leave it out")
+        elif not signature.takes(name, spec):
             raise mismatch(name, signature, spec if typed else f"shape {list(spec.shape)}")
     shapes = ", ".join(f"{name}: {list(spec.shape)}" for name, spec in given.items())
     raise BadInput(

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from schedd.signature import Signature, Size
+from schedd.signature import Picture, Signature, Size
 from schedd.tensors import TensorSpec
 
 PID_HEADER = "Schedd-Pid"  # on HTTP replies: tells whether they come from the status's daemon
@@ -47,6 +47,7 @@ class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     promise_kept: bool | None = None
     inputs: dict[str, TensorSpec] = {}  # at their largest
     sizes: dict[str, Size] = {}
+    pictures: dict[str, Picture] = {}
     outputs: dict[str, TensorSpec] = {}  # as they were for the largest trial inputs
     stateful: bool = False
     streams: bool = False
@@ -60,7 +61,7 @@ class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.inputs, self.sizes)
+        return Signature(self.inputs, self.sizes, self.pictures)
 
 
 class PartitionStatus(msgspec.Struct, kw_only=True, omit_defaults=True):

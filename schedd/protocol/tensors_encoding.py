@@ -128,8 +128,8 @@ def _texts_and_files(
         if not start <= first <= last <= len(payload):
             raise BadInput(f"expected a safetensors file; got wrong data_offsets for {name!r}")
         spans[name] = range(first, last)
-    work = sum(map(len, spans.values())) + 64 * sum(map(math.prod, shapes.values()))
-    if not unhurried and (files or work > INLINE_TEXT_BYTES):
+    work = sum(len(spans[name]) + 64 * math.prod(shape) for name, shape in shapes.items())
+    if not unhurried and ((files and isinstance(payload, Spool)) or work > INLINE_TEXT_BYTES):
         raise NeedsCodec
 
     def read(name: str) -> Bytes:

@@ -15,7 +15,7 @@ from schedd.errors import ScheddError
 from schedd.example import Example
 from schedd.protocol.messages import BadInput
 from schedd.samples import Samples
-from schedd.signature import Signature, Size
+from schedd.signature import Picture, Signature, Size
 from schedd.tensors import Arrays, Specs, TensorSpec
 
 
@@ -36,7 +36,7 @@ class Source(msgspec.Struct, frozen=True, dict=True):
     context_tokens: int | None = None
     plugins: tuple[str, ...] = ()
     example_file: str = ""
-    image: dict[str, Any] | None = None  # the config's `image` table, if an example may need it
+    image: dict[str, Any] | None = None  # the config's `image` table, if the worker needs it
     steps: tuple["Step", ...] = ()  # a pipeline's, each after those that feed it
     warmed: bool | None = None  # for a step, whose `sizes` do not vary apart from one another
 
@@ -87,6 +87,13 @@ class Footprint(NamedTuple):
 
     accesses: Sequence[tuple[int, int]]  # each buffer read or written, in order: an id, and bytes
     flops: int | None
+
+
+class Intake(NamedTuple):
+    """What bringing a job's inputs to the device takes, before any launch."""
+
+    ms: float = 0  # only as far as it differs between variants
+    blocking_ms: float = 0  # of that, what cannot be preempted
 
 
 class InnerState:
@@ -151,6 +158,8 @@ class Model(Protocol):
     randomness: Randomness = Randomness()
     sizes: Mapping[str, Size] = {}  # of inputs that the config does not declare
     readings: Collection[str] = ()  # outputs that may tell of the run itself, so are not compared
+    pictures: Mapping[str, Picture] = {}
+    intake: Intake = Intake()  # known once it is bound
 
     def call(self, inputs: Arrays, between_ops: Callable[[], None] | None = None) -> Arrays | None:
         """The framework's own plain call, from host to host. None if that is just `enqueue`.
@@ -169,6 +178,10 @@ class Model(Protocol):
     def bind(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
         """Takes each tensor's address, in the target's memory. Called once."""
 
+    def decode(self, inputs: Arrays) -> None:
+        """Comes before each launch, with the inputs on the host, and is never captured."""
+        return
+
     def enqueue(self, between_ops: Callable[[], None] | None = None) -> Arrays | None:
         """Computes the outputs from the inputs. On a GPU: only on the stream, without waiting.
 
@@ -183,6 +196,10 @@ class Model(Protocol):
         It gives a function if the runtime has to begin and end the capture itself.
         """
         return nullcontext()
+
+    def steps_ns(self) -> dict[str, int]:
+        """How long each step of a pipeline took in the latest run, once that has finished."""
+        return {}
 
     def footprint(self) -> Footprint:
         """Called once, after `bind` and before any capture. It may run the model."""
@@ -205,7 +222,7 @@ class Tools(NamedTuple):
 class Generative(Protocol):
     """Answers a job with many parts. Times and bytes are counted for one part.
 
-    It may have `sizes`, as a `Model` does.
+    It may have `sizes` and `pictures`, as a `Model` does.
     """
 
     inputs: Specs  # the tensors that a job gives beside its parameters

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from schedd.config import builtins as args
+from schedd.config.image import ImageConfig
 from schedd.config.models import BUILTIN
 from schedd.errors import ScheddError
+from schedd.protocol.image_geometry import Size, fit
 from schedd.runtimes.base import Model, Source, Target
 from schedd.runtimes.pytorch.device import dtype_of, prepare
 from schedd.runtimes.pytorch.model import forward_model
@@ -154,13 +156,8 @@ class ToFrame(nn.Module):
                 'say how the frame was fitted: add args.resize = "stretch" or "letterbox"'
             )
         (rows, columns), (height, width) = image.shape[2:], frame.shape[2:]
-        used_x, used_y = columns, rows
-        if self.config.resize == "letterbox":
-            zoom = min(columns / width, rows / height)
-            used_x, used_y = max(1, round(width * zoom)), max(1, round(height * zoom))
-        scale_x, scale_y = width / used_x, height / used_y
-        left, top = -((columns - used_x) // 2) * scale_x, -((rows - used_y) // 2) * scale_y
-        return scale_x, scale_y, left, top, width, height
+        table = ImageConfig(resize=self.config.resize)
+        return fit(Size(width, height), Size(columns, rows), table).placement
 
 
 class Crop(nn.Module):

@@ -9,7 +9,7 @@ from schedd import toml_lines
 from schedd.errors import ScheddError, suggest
 from schedd.runtimes.base import Source
 from schedd.signature import Signature
-from schedd.tensors import DEFAULT_MAX_BYTES, DTYPES, STRING, Specs, TensorSpec
+from schedd.tensors import DEFAULT_MAX_BYTES, DTYPES, STRING, Specs, TensorSpec, is_within
 
 Axis: TypeAlias = tuple[str, int]  # of an input
 _LONGEST_LINE = 1500  # a worker's message is cut at 2,000
@@ -145,7 +145,7 @@ def pick_outputs(available: Collection[str], source: Source) -> list[str]:
     """The outputs that are copied out. The name of a nested result picks all that is in it."""
     picked = []
     for wanted in source.outputs:
-        found = [name for name in available if f"{name}.".startswith(f"{wanted}.")]
+        found = [name for name in available if is_within(name, wanted)]
         if not found:
             raise ScheddError(f"outputs: the model has no {wanted!r}; {suggest(wanted, available)}")
         picked += [wanted] if wanted in found else found

@@ -7,7 +7,7 @@ from schedd.errors import ScheddError
 from schedd.runtimes.base import Model, Unseedable
 from schedd.signature import Signature
 from schedd.tensors import Arrays
-from schedd.worker.measure import fingerprinted, footprint_of, profile_of
+from schedd.worker.measure import fingerprinted, footprint_of, profile_of, with_intake
 from schedd.worker.messages import Done, Load, Ready, Run, Stage
 from schedd.worker.proof import TRIAL_SEED, prove, why_unrepeatable
 from schedd.worker.runner import Runner
@@ -41,7 +41,8 @@ class Inference:
         self._states = (
             StateStore(runner, model, load.state, 2 * load.max_states) if load.state else None
         )
-        self._stager = InputStager(runner, variants[0], overlaps=not self._batched)
+        sent = replace(signature, inputs=variants[0].inputs)
+        self._stager = InputStager(runner, sent.room, overlaps=not self._batched)
 
         self._randomness = model.randomness
         with model.randomness.seeded(TRIAL_SEED, trial=True):
@@ -52,7 +53,7 @@ class Inference:
             footprints.append(footprint_of(variant.model.footprint, layout.size))
         # The largest goes first, since the others' captures then fit in its memory.
         order = variants[::-1] if self._batched else variants
-        prepared = {variant: runner.prepare(variant) for variant in order}
+        prepared = {v: with_intake(runner.prepare(v), v.model.intake) for v in order}
         for variant in variants:  # only now, since one shape's capture may spoil another's
             if (name := prove(variant)) and not self._randomness.why_unseeded:
                 self._randomness = Unseedable(why_unrepeatable(name))
@@ -67,9 +68,9 @@ class Inference:
         worst = prepared[variants[slowest]]._replace(execution=execution)
         profile = profile_of(runner, worst, footprints[slowest], results, model.gpu_bytes)
         moved = [off_chip_bytes(each.accesses, runner.cache_bytes) for each in footprints]
-        quickest_ms = min(each.run_ms for each in prepared.values())
+        quickest_ms = min(each.run_ms - v.model.intake.ms for v, each in prepared.items())
         self.ready = Ready(
-            Signature(variants[0].inputs, signature.sizes),
+            sent,
             variants[0].outputs,
             layout,
             execution,
@@ -90,6 +91,7 @@ class Inference:
         """The answer holds once the runner has finished."""
         variant, states = self._variants[run.variant], self._states
         self._stager.upload(variant, run)
+        variant.model.decode(variant.input_arrays)
         self._inner.restore(run.read_state)
         if states:
             states.restore(variant, run.read_state)

@@ -9,20 +9,21 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from msgspec.structs import replace
 
 from schedd.errors import ScheddError
 from schedd.protocol import segments
 from schedd.protocol.messages import BadInput, BufferRef
-from schedd.runtimes.base import Generative, Model, Source
+from schedd.runtimes.base import Generative, Model
 from schedd.transport.spool import Spool
 from schedd.worker import messages
 from schedd.worker.files.model_files import FileChanged, ModelFiles
 from schedd.worker.inference import Inference
 from schedd.worker.loading import load_model
 from schedd.worker.messages import Done, Failed, GatesBroken, Load, Prewake, Ready, Run, Stage, Warm
-from schedd.worker.pipeline.model import Pipeline, load_pipeline
+from schedd.worker.pipeline.model import load_pipeline
 from schedd.worker.runner import GatesUnusable, Runner
 from schedd.worker.shapes import signature_of
 from schedd.worker.slot import ControlWords
@@ -86,8 +87,8 @@ class ModelInstance:
                 self._stage_the_next()
             self._runner.wait(spin=run.spin)
             if self._load.source.steps:
-                assert isinstance(self._model, Pipeline)
-                answer = messages.encode(replace(done, steps_ns=self._model.steps_ns()))
+                steps_ns = cast("Model", self._model).steps_ns()
+                answer = messages.encode(replace(done, steps_ns=steps_ns))
             self._files.check()
         except Exception as error:
             self.words.set(ControlWords.EXPECTING, False)
@@ -144,7 +145,7 @@ class ModelInstance:
             self._load, self._runner = command, self._new_runner(command, self.words)
             self._files = ModelFiles(command.source, command.manifest)
             with self._files.starting(loading=True), self._loading():
-                self._model = _load_model(command.source, self._runner)
+                self._model = _load_model(command, self._runner)
             return Done()
         except GatesUnusable as error:
             return GatesBroken(str(error))
@@ -165,7 +166,7 @@ class ModelInstance:
             gc.collect()
             self._runner = sm_limited
             with self._loading():
-                self._model = _load_model(self._load.source, sm_limited)
+                self._model = _load_model(self._load, sm_limited)
             ready = self._warm_here()
             note = f"fenced to {ready.execution.sms} SMs, as its kernels ran {blocking_ms:g} ms"
             ready = replace(ready, execution=replace(ready.execution, sms=None, note=note))
@@ -205,10 +206,14 @@ class ModelInstance:
         self._channel.send(messages.encode(answer))
 
 
-def _load_model(source: Source, runner: Runner) -> Model | Generative:
-    if source.steps:
-        return load_pipeline(source, runner)
-    return load_model(source, runner.target)
+def _load_model(load: Load, runner: Runner) -> Model | Generative:
+    source = load.source
+    model = load_pipeline(source, runner) if source.steps else load_model(source, runner.target)
+    if not source.image:
+        return model
+    from schedd.worker.frames.model import with_frames  # only now, as it loads Pillow
+
+    return with_frames(model, source, load.state, runner)
 
 
 def _describe(error: Exception) -> str:

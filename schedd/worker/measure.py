@@ -4,9 +4,11 @@ import hashlib
 import logging
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from schedd.admission.profile import Profile, Times
 from schedd.admission.traffic import off_chip_bytes
-from schedd.runtimes.base import Footprint
+from schedd.runtimes.base import Footprint, Intake
 from schedd.tensors import Arrays
 from schedd.worker.runner import Prepared, Runner
 
@@ -24,6 +26,13 @@ def footprint_of(trace: Callable[[], Footprint], least_bytes: int) -> Footprint:
 def fingerprinted(results: Arrays, readings: Collection[str]) -> bytes:
     """What a saved profile goes by, of a trial's results."""
     return b"".join(array.tobytes() for name, array in results.items() if name not in readings)
+
+
+def with_intake(prepared: Prepared, intake: Intake) -> Prepared:
+    how = prepared.execution
+    if how.blocking_ms and how.pausing != "signal":  # which stops it anywhere
+        how = replace(how, blocking_ms=max(how.blocking_ms, round(intake.blocking_ms, 3)))
+    return prepared._replace(execution=how, run_ms=prepared.run_ms + intake.ms)
 
 
 def profile_of(

@@ -16,7 +16,8 @@ _NO_BATCH = "so its jobs cannot be joined: remove batch"
 
 def signature_of(model: Model | Generative, source: Source) -> Signature:
     """With the sizes that the config and the runtime state. Raises if the example is unlike it."""
-    signature = Signature(dict(model.inputs), source.sizes | dict(getattr(model, "sizes", {})))
+    sizes, pictures = (dict(getattr(model, key, {})) for key in ("sizes", "pictures"))
+    signature = Signature(dict(model.inputs), source.sizes | sizes, pictures)
     source.samples.settle(signature, streams=isinstance(model, Generative))
     return signature
 

@@ -59,7 +59,7 @@ class Layout(msgspec.Struct, frozen=True):
         sides, end = [], mmap.PAGESIZE
         for variants in map(list, (inputs, outputs)):
             largest = {
-                name: max((each[name] for each in variants), key=lambda spec: spec.nbytes)
+                name: max((v[name] for v in variants if name in v), key=lambda spec: spec.nbytes)
                 for name in variants[0]
             }
             offsets, end = pack(largest.values(), end)

@@ -2,7 +2,7 @@
 
 from schedd.protocol import segments
 from schedd.protocol.messages import BufferRef
-from schedd.tensors import pack
+from schedd.tensors import Specs, pack
 from schedd.worker.messages import Run, Stage
 from schedd.worker.runner import Runner
 from schedd.worker.variant import Variant
@@ -11,14 +11,14 @@ _WORTH_OVERLAPPING = 256 << 10
 
 
 class InputStager:
-    def __init__(self, runner: Runner, largest: Variant, *, overlaps: bool) -> None:
+    def __init__(self, runner: Runner, largest: Specs, *, overlaps: bool) -> None:
         self._runner = runner
-        offsets, size = pack(largest.inputs.values())
+        offsets, size = pack(largest.values())
         self._staging: dict[str, int] = {}
         self._copier = runner.side_copier() if overlaps and size >= _WORTH_OVERLAPPING else None
         if self._copier:
             start = runner.allocate(size)
-            self._staging = {n: start + at for n, at in zip(largest.inputs, offsets, strict=True)}
+            self._staging = {n: start + at for n, at in zip(largest, offsets, strict=True)}
         self._staged: int | None = None
 
     @property

@@ -40,9 +40,9 @@ class Unwarmed:
         states = {name: model.inputs[name] for name in load.state}
         self._zeros = {name: np.zeros(spec.shape, spec.stored) for name, spec in states.items()}
         self._states: dict[int, Arrays] = {}
-        self._slot = Slot(descriptor, Layout.holding([model.inputs], [model.outputs]))
+        self._slot = Slot(descriptor, Layout.holding([signature.room], [model.outputs]))
         largest = Variant(model, runner, self._slot, runner.mirror(self._slot), load.state)
-        sent = Signature(largest.inputs, signature.sizes)
+        sent = replace(signature, inputs=largest.inputs)
 
         results = self._check_seeds()
         self._samples.run(largest.warm, model.inputs, 1)  # it is traced on what this leaves bound

@@ -82,6 +82,7 @@ class Variant:
         slot.write(inputs)
         for span in _spans(slot.layout.inputs, model.inputs):
             runner.upload(self._base + span.start, slot.address + span.start, len(span))
+        model.decode(inputs)
         on_host = (launch or self.launch_pausably)()
         self._download(self._kept)
         runner.wait()

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tomli_w
 
 from schedd.cli.submit.inputs import read_job
 from schedd.config import Config
+from schedd.config.image import ImageConfig
 from schedd.daemon.control.profile_cache import model_key
 from schedd.daemon.workers.specs import source_of
+from schedd.protocol.image_tables import with_pictures
 from schedd.signature import Signature
 from schedd.tensors import TensorSpec
 from tests.onnx_text import write
@@ -91,15 +94,25 @@ def test_a_plan_for_another_machine_checks_what_it_can(plan):
     assert "step 'b': feed.x gives int32[1, 4]" in plan(wrong)[1]
 
 
-def test_a_placement_needs_its_input(plan):
-    _, text = plan(perceive(image={"scale": 1, "placement": "at"}))
-    assert 'it needs the input inputs.at = { dtype = "float32", shape = [1, 6] }' in text
+def test_a_step_that_needs_a_gpu_is_left_to_the_daemon(plan):
+    assert plan(pipeline(step("a", "built_on_gpu", x="x")))[0] == 0
+    assert plan(pipeline(step("a", "RunsOnGpu", x="x")))[0] == 0
+    wrong = pipeline(step("a", "Doubled", x="x"), step("b", "NamesCuda", x="a.y"))
+    assert "step 'b': the model does not take" in plan(wrong)[1]
 
 
-def test_submit_leaves_a_pictures_placement_to_the_daemon():
-    specs = {"image": TensorSpec("uint8", (1, 8, 8, 3)), "at": TensorSpec("float32", (1, 6))}
+def test_a_placement_takes_no_other_inputs_name(plan):
+    _, text = plan(perceive(image={"scale": 1, "placement": "image"}))
+    assert "image.placement: 'image' is another input" in text
+
+
+def test_submit_sends_a_file_or_a_frame_and_leaves_its_placement_to_the_daemon():
+    config = ImageConfig(resize="stretch", frames={"format": "nv12", "width": 4, "height": 2})
+    signature = with_pictures(Signature({"image": TensorSpec("uint8", (1, 8, 8, 3))}), config)
     Path("a.png").write_bytes(b"picture")
-    assert read_job(["a.png"], [], Signature(specs), streams=False) == {"image": b"picture"}
+    assert read_job(["a.png"], [], signature, streams=False) == {"image": b"picture"}
+    np.save("a.npy", np.ones((3, 4), np.uint8))
+    assert read_job(["a.npy"], [], signature, streams=False)["image"].shape == (3, 4)
 
 
 def test_a_saved_profile_goes_by_each_steps_file_and_feed(tmp_path):

@@ -7,6 +7,7 @@ from schedd.config.image import ImageConfig
 from schedd.config.shapes import InputConfig, signature_of
 from schedd.errors import ScheddError
 from schedd.protocol import image_encoding
+from schedd.protocol.image_tables import with_pictures
 from schedd.protocol.messages import BadInput
 from tests.images import claiming, deep_png, opened, saved, scene
 
@@ -295,7 +296,7 @@ def test_among_varying_sizes_the_most_alike_is_taken(size, shape):
 def test_nothing_is_guessed(shape, dtype, words):
     with pytest.raises(BadInput, match=words):
         decode(saved(PICTURE), shape, dtype)
-    image_encoding.check(signature(shape, dtype), None)  # it may never be sent an image
+    with_pictures(signature(shape, dtype), None)  # it may never be sent an image
 
 
 @pytest.mark.parametrize(
@@ -312,7 +313,7 @@ def test_nothing_is_guessed(shape, dtype, words):
 )
 def test_a_table_that_does_not_suit_the_model_is_refused_at_load(shape, dtype, table, words):
     with pytest.raises(ScheddError, match=words):
-        image_encoding.check(signature(shape, dtype), ImageConfig(**table))
+        with_pictures(signature(shape, dtype), ImageConfig(**table))
 
 
 def test_an_image_cannot_fill_two_inputs():
@@ -336,7 +337,7 @@ def test_an_input_keeps_the_keys_of_the_table_that_it_does_not_change():
     common = {"scale": 1, "mean": 120, "resize": "crop", "crop_fraction": 0.5}
     config = ImageConfig(**common, inputs={"wrist": {"resize": "stretch", "std": 60}})
     config = ImageConfig.model_validate_json(config.model_dump_json(exclude_unset=True))
-    image_encoding.check(ROBOT, config)
+    with_pictures(ROBOT, config)
     front, wrist = (
         image_encoding.to_inputs(name, saved(PICTURE), ROBOT, config)[name]
         for name in ("front", "wrist")
@@ -357,7 +358,7 @@ def test_an_input_keeps_the_keys_of_the_table_that_it_does_not_change():
 )
 def test_a_table_for_several_inputs_is_checked_at_load(table, words):
     with pytest.raises(ScheddError, match=words):
-        image_encoding.check(ROBOT, ImageConfig(**table))
+        with_pictures(ROBOT, ImageConfig(**table))
 
 
 @pytest.mark.parametrize("most", [300, 2000])

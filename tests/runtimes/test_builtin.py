@@ -12,6 +12,7 @@ from schedd.config import builtins as args
 from schedd.config.image import ImageConfig
 from schedd.errors import ScheddError
 from schedd.protocol import image_encoding
+from schedd.protocol.image_tables import with_pictures
 from schedd.runtimes import builtin
 from schedd.signature import Signature
 from schedd.tensors import TensorSpec
@@ -113,9 +114,9 @@ def test_a_box_in_the_tensor_goes_back_to_where_it_was_drawn(resize, shape):
     frame, file = np.zeros((*shape, 3), "u1"), io.BytesIO()
     frame[90:130, 70:160] = 255
     Image.fromarray(frame).save(file, "PNG")
-    specs = {"x": TensorSpec("uint8", (1, 96, 128, 3)), "at": TensorSpec("float32", (1, 6))}
     config = ImageConfig(resize=resize, placement="at")
-    job = image_encoding.decode_request(file.getvalue(), Signature(specs), config).inputs
+    signature = with_pictures(Signature({"x": TensorSpec("uint8", (1, 96, 128, 3))}), config)
+    job = image_encoding.decode_request(file.getvalue(), signature, config).inputs
     y, x = np.nonzero(job["x"][0, ..., 0] > 127)
     boxes = np.array(
         [[[x.min(), y.min(), x.max() + 1, y.max() + 1], [0] * 4, [-999, -999, 999, 999]]]

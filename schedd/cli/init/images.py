@@ -6,7 +6,7 @@ from typing import Any
 from schedd.cli.init.toml_writer import Table
 from schedd.config.image import ImageConfig
 from schedd.errors import ScheddError
-from schedd.protocol import image_encoding
+from schedd.protocol.image_tables import with_pictures
 from schedd.signature import Signature
 from schedd.tensors import Specs, TensorSpec
 
@@ -59,7 +59,7 @@ def _is_image(name: str, spec: TensorSpec) -> bool:
         return False
     config = ImageConfig(scale=1 if spec.dtype.startswith("float") else None)
     try:
-        image_encoding.check(Signature({name: spec}), config)
+        with_pictures(Signature({name: spec}), config)
     except ScheddError:
         return False
     return True

@@ -16,11 +16,12 @@ from schedd.signature import Signature
 
 def find_faults(config: Config, afar: bool = False) -> dict[str, str]:
     """`afar` is for another machine, which may have files and packages that this one lacks."""
-    faults = {}
+    faults, on_gpu = {}, config.device.gpu_index is not None
     for name, workload in config.workloads.items():
         try:
             if workload.steps:
-                check_pipeline(source_of(config, workload), workload.state, afar=afar)
+                source = source_of(config, workload)
+                check_pipeline(source, workload.state, afar=afar, on_gpu=on_gpu)
                 check_image(name, workload, workload.signature)
             elif workload.model:
                 _check(name, workload, source_of(config, workload), afar=afar)

@@ -15,7 +15,6 @@ from schedd.cli.common.key_values import assignment
 from schedd.devices.files import naming
 from schedd.errors import ScheddError, suggest
 from schedd.protocol import input_files, json_encoding
-from schedd.protocol.image_encoding import PLACEMENT
 from schedd.protocol.inputs import about_input, may_be_left_out
 from schedd.protocol.messages import BadInput, parse_json
 from schedd.signature import Signature
@@ -67,10 +66,7 @@ def read_job(
         given.append((name, setting.partition("=")[2] if is_text else value))
     if words:
         given.append((_prompt_name(dict(given), signature, streams), _prompt(words)))
-    names = [name for name, _ in given]
-    if any(isinstance(value, bytes) for _, value in given):  # the daemon may fill these
-        names += [name for name, spec in specs.items() if spec == PLACEMENT and name not in names]
-    _check_complete(names, signature)
+    _check_complete([name for name, _ in given], signature)
     return dict(given)
 
 
@@ -129,7 +125,7 @@ def _read(
             match suffix := path.suffix.lower():
                 case ".npy" | ".npz":
                     arrays = _by_name(input_files.read_numpy(path.read_bytes()), name, signature)
-                    return {n: _converted(n, a, signature.inputs[n]) for n, a in arrays.items()}
+                    return {n: _converted(n, a, signature) for n, a in arrays.items()}
                 case ".json":
                     lists = _by_name(_load_json(path), name, signature)
                     return {n: json_encoding.read_input(n, v, signature) for n, v in lists.items()}
@@ -167,7 +163,8 @@ def _load_json(path: Path) -> Any:
 
 def _by_name(content: Any, name: str | None, signature: Signature) -> dict[str, Any]:
     """A lone tensor needs no name if the argument has one, or the model has one input."""
-    only = name or (next(iter(signature.inputs)) if len(signature.inputs) == 1 else None)
+    inputs = [each for each in signature.inputs if each not in signature.placements]
+    only = name or (inputs[0] if len(inputs) == 1 else None)
     if isinstance(content, dict):
         if name and name in content:
             return {name: content[name]}
@@ -184,12 +181,13 @@ def _by_name(content: Any, name: str | None, signature: Signature) -> dict[str, 
     return {only: content}
 
 
-def _converted(name: str, array: Array, spec: TensorSpec) -> Array:
-    """Floats are rounded to the input's type. Any other value must stay as it is."""
+def _converted(name: str, array: Array, signature: Signature) -> Array:
+    spec = signature.inputs[name]
     kinds, what = ("U", "text") if spec.is_text else ("biuf", "numbers")
     if not isinstance(array, np.ndarray) or array.dtype.kind not in kinds:
         raise BadInput(f"input {name!r}: expected {spec}, got something other than {what}")
-    if spec.sample_rate:  # the client scales and mixes it
+    # The client scales and mixes sound, and the worker converts a frame.
+    if spec.sample_rate or signature.frame_for(name, TensorSpec.of(array)):
         return array
     array = _batched(array, spec)
     if spec.is_text:

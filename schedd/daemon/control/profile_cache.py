@@ -11,6 +11,7 @@ import msgspec
 
 from schedd.admission.profile import Profile
 from schedd.config import Config
+from schedd.config.image import ImageConfig
 from schedd.runtimes.base import Source
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ def model_key(source: Source) -> str:
     options = [{key: value} for key in keys if (value := getattr(source, key))]
     if files := [path for path in source.samples.example.files() if os.access(path, os.R_OK)]:
         options.append({"example_files": [*map(_file_digest, files), source.image]})
+    if source.image and ImageConfig.model_validate(source.image).is_in_worker:
+        options.append({"image": source.image})
     options += [{"step": [each.name, each.feed, model_key(each.source)]} for each in source.steps]
     return _digest([identity, source.inputs, source.args, source.kernel, *options])
 

@@ -14,12 +14,13 @@ _INLINE_BYTES = {
     "json": (4 * 1024, 16 * 1024),
     "tensors": (256 * 1024, 1024 * 1024),
     "shm": (72 * 1024, 72 * 1024),
+    "image": (0, 1024 * 1024),
 }
 
 
 def needs_spool(encoding: str, size: int, *, critical: bool) -> bool:
     inline = _INLINE_BYTES.get(encoding)
-    return size > inline[critical] if inline else encoding == "image"
+    return size > inline[critical] if inline else False
 
 
 def decode(context: RequestContext, payload: Payload) -> Request:

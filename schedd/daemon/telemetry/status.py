@@ -141,6 +141,7 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
         promise_kept=name not in deployment.violations if predicted_ms else None,
         inputs=workload.model.signature.inputs,
         sizes=workload.model.signature.sizes,
+        pictures=workload.model.signature.pictures,
         stateful=bool(config.state),
         streams=workload.model.streams,
         outputs=dict(workload.model.outputs),

@@ -46,7 +46,8 @@ def source_of(config: Config, workload: WorkloadConfig) -> Source:
     if steps := in_order(workload.steps, workload.inputs):
         outputs = wanted_outputs(steps, workload.inputs, workload.outputs, workload.state.values())
     example = workload.example
-    image = workload.image if example else None  # or a change to it would restart the worker
+    # Only if it is needed there, since a change to it then restarts the worker.
+    image = workload.image if workload.image and (example or workload.image.is_in_worker) else None
     return msgspec.structs.replace(
         _model_source(config, workload),
         inputs=signature.inputs,

@@ -5,12 +5,11 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Footprint, Model, Record, Source
 from schedd.runtimes.declared import pick_outputs
-from schedd.tensors import Array, Arrays, Specs, TensorSpec
+from schedd.tensors import Array, Arrays, Specs, TensorSpec, is_within
+from schedd.worker import arrays
 from schedd.worker.loading import load_model
 from schedd.worker.pipeline.joined import JoinedRandomness, JoinedState
 from schedd.worker.pipeline.steps import LoadedStep, about, load_steps
@@ -104,7 +103,7 @@ class Pipeline(Model):
         return self._answer({name: each for name, each in tensors.items() if name not in inputs})
 
     def steps_ns(self) -> dict[str, int]:
-        """Of the latest run at any shape, once it has finished. Pauses are counted in."""
+        """At any shape. Pauses are counted in."""
         names = (step.name for step in self._models)
         return dict(zip(names, self._stopwatch.laps_ns(), strict=True))
 
@@ -170,7 +169,7 @@ class Pipeline(Model):
         on_host |= dict.fromkeys(_named(step, self._models[step].outputs).keys() - results.keys())
         for name, array in results.items():
             if array.dtype.kind != "S" and TensorSpec.of(array) == self._tensors.get(name):
-                self._upload(self._places[name], array)
+                arrays.upload(self._runner, self._places[name], array)
             else:
                 on_host[name] = array
 
@@ -193,30 +192,21 @@ class Pipeline(Model):
             if resized:
                 raise resized
             for key, array in inputs.items():
-                self._upload(self._feeds[step][key], array)
+                arrays.upload(self._runner, self._feeds[step][key], array)
             if (results := model.enqueue(between_ops)) is None:
                 return {name: self._download(name) for name in _named(step, model.outputs)}
         return _named(step, results)
 
     def _is_wanted(self, name: str) -> bool:
         """A run may have results that the trials had not."""
-        return any(f"{name}.".startswith(f"{each}.") for each in self._shared.source.outputs)
+        return any(is_within(name, each) for each in self._shared.source.outputs)
 
     def _answer(self, made: Mapping[str, Array | None]) -> Arrays:
         names = dict.fromkeys([*self.outputs, *filter(self._is_wanted, made)])
         return {name: array for name in names if (array := made.get(name)) is not None}
 
-    def _upload(self, address: int, array: Array) -> None:
-        if (array := np.ascontiguousarray(array)).nbytes:
-            self._runner.upload(address, array.ctypes.data, array.nbytes)
-            self._runner.wait()  # the array may be freed
-
     def _download(self, name: str) -> Array:
-        array = np.empty(self._tensors[name].shape, self._tensors[name].stored)
-        if array.nbytes:
-            self._runner.download(array.ctypes.data, self._places[name], array.nbytes)
-            self._runner.wait()
-        return array
+        return arrays.download(self._runner, self._places[name], self._tensors[name])
 
 
 def _named(step: LoadedStep, outputs: Mapping[str, _T]) -> dict[str, _T]:

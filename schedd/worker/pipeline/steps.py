@@ -42,7 +42,7 @@ class LoadedStep:
         assert runtime is not None
         self.uses_torch = runtime.extra in ("torch", "hf")
         self.takes_any_size = self.uses_torch or not source.is_warmed
-        self.may_write_inputs = runtime.module.endswith((".pytorch.runtime", ".cuda_kernel"))
+        self.may_write_inputs = runtime.may_write_inputs
         self.is_callable_unbound = runtime.extra not in _NOT_CALLED_UNBOUND
 
     def model_for(self, tensors: Specs) -> Model:
