@@ -14,7 +14,7 @@ from schedd.client import JobError, Unavailable
 from schedd.protocol.messages import Timing
 from schedd.samples import sample
 from schedd.signature import Signature
-from schedd.tensors import Array
+from schedd.tensors import JPEG, Array
 from schedd.trials.traffic import on_time
 
 Job: TypeAlias = Callable[[int], Awaitable[Timing | None]]
@@ -112,7 +112,11 @@ def lost_steps(sent: Sequence[Sent]) -> int:
 
 
 def varied_inputs(signature: Signature, count: int = DIFFERENT_INPUTS) -> list[dict[str, Array]]:
-    variants = signature.variants()
+    variants = [  # a JPEG cannot be sent as a tensor
+        variant
+        for variant in signature.variants()
+        if not any(spec.frame and spec.frame.format == JPEG for spec in variant.values())
+    ]
     return [sample(variants[seed % len(variants)], seed) for seed in range(count)]
 
 
