@@ -129,6 +129,8 @@ def _suggestions(
         given = getattr(config, key) if config.critical else None
         if given and (value := _nearest(given, given * factor, partial(passes_with, key))):
             changes.append(f"{key} = {value:g}{table}")
+    if config.via == "mqtt" and fits(demand.with_config(via="socket")):
+        changes.append('via = "socket"')
     if fewer := next((n for n in range(config.sources - 1, 0, -1) if passes_with("sources", n)), 0):
         changes.append(f"sources = {fewer}")
     if not changes and config.critical and (rate_hz := config.rate_hz) and config.deadline_ms:

@@ -26,6 +26,7 @@ class Demand:
     partition: str
     profile: Profile
     observed_ms: float = 0  # what its jobs take now, which counts if it is more
+    observed_overhead_ms: float = 0  # likewise, for their way in and out
     role: Role = "active"
 
     @property
@@ -70,7 +71,7 @@ class Demand:
         peak, total_ms = max(threads for threads, _ in kernels), sum(ms for _, ms in kernels)
         return peak, sum(threads * ms for threads, ms in kernels) / total_ms if total_ms else peak
 
-    def with_config(self, **changes: float) -> "Demand":
+    def with_config(self, **changes: object) -> "Demand":
         return replace(self, config=self.config.model_copy(update=changes))
 
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from schedd.admission.overhead import Way
 from schedd.admission.time_slicing import TIME_SLICE_MS, lost_to_one_ms
 from schedd.policies.base import Rank
 
@@ -46,6 +47,8 @@ class Task(NamedTuple):
 class Response(NamedTuple):
     total_ms: float
     terms: Terms = ()
+    overhead_ms: float = 0  # of the total
+    way: Way = "socket"  # the slowest by which it holds
 
 
 def response_time(task: Task, others: Sequence[Task], unmanaged: int = 0) -> Response:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from schedd.admission.demand import Demand
+from schedd.admission.overhead import BY, Way
 from schedd.admission.profile import MIB
 from schedd.admission.response_time import Response, Task, Terms, response_time
 from schedd.admission.supply import Supply
@@ -90,20 +91,41 @@ class Schedulability:
         return uses
 
     def response(self, demand: Demand) -> Response | None:
-        """The worst latency of a critical workload, if its policy lets one be promised."""
+        """The worst latency of a critical workload, if its policy lets one be promised.
+
+        It is that over MQTT if that is in time, and else that of the way which its config asks for.
+        """
         if not demand.config.critical or not self._config.policy_of(demand.partition).keeps_ranks:
             return None
         response = self._response(demand, self._wait_at_home_ms)
         if math.isinf(response.total_ms):
             return response
-        terms = [*response.terms, (f"{self.overhead_ms:.3g} overhead", self.overhead_ms)]
-        return Response(response.total_ms + self.overhead_ms, terms)
+        over_mqtt = self._with_overhead(response, demand, "mqtt")
+        if lateness(demand, over_mqtt):
+            return self._with_overhead(response, demand, demand.config.via)
+        return over_mqtt
 
-    @property
-    def overhead_ms(self) -> float:
+    def why_socket_only(self, demand: Demand, response: Response | None) -> str | None:
+        if not response or response.way == "mqtt" or lateness(demand, response):
+            return None
+        mqtt_ms = response.total_ms - response.overhead_ms + self._overhead_ms(demand, "mqtt")
+        return (
+            f"its deadline of {demand.config.deadline_ms:g} ms is promised only on the socket, "
+            f"since a job over MQTT may take {_number(mqtt_ms)} ms"
+        )
+
+    def _with_overhead(self, response: Response, demand: Demand, way: Way) -> Response:
+        ms = self._overhead_ms(demand, way)
+        how = f" {BY[way]}" * (demand.config.via == "mqtt")
+        how += " as its jobs come now" * bool(demand.observed_overhead_ms)
+        terms = [*response.terms, (f"{ms:.3g} overhead{how}", ms)]
+        return Response(response.total_ms + ms, terms, ms, way)
+
+    def _overhead_ms(self, demand: Demand, way: Way) -> float:
         """For ingress from a client to the queue, and egress back to it."""
-        sources = sum(demand.config.sources for demand in self.demands if demand.config.critical)
-        return self._config.admission.overhead_ms + MESSAGE_MS * (sources - 1)
+        sources = sum(each.config.sources for each in self.demands if each.config.critical)
+        own_ms = max(self._supply.overheads[way].value, demand.observed_overhead_ms)
+        return own_ms + MESSAGE_MS * (sources - 1)
 
     def spare_gbps(self, partition: str) -> float | None:
         """What is left of the domain for background work. None if there is nothing to protect."""

@@ -1,9 +1,10 @@
 """What a device and its partitions have to give."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from schedd.admission.bandwidth import SourcedValue
+from schedd.admission.overhead import ASSUMED, Overheads
 from schedd.admission.profile import ProfiledOn
 from schedd.devices import DeviceRecord
 from schedd.devices.partitions.layout import Partition
@@ -31,6 +32,7 @@ class Supply:
     device_name: str
     gpu: DeviceRecord | None
     capacities: Mapping[str, Capacity]
+    overheads: Overheads = field(default_factory=lambda: ASSUMED)
 
     @property
     def partitions(self) -> dict[str, Partition]:

@@ -59,7 +59,7 @@ class PartitionConfig(Section):
 
 class AdmissionConfig(Section):
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    overhead_ms: Annotated[float, Field(ge=0, le=1e9)] = 3.0
+    overhead_ms: Annotated[float, Field(ge=0, le=1e9)] | None = None
     profile_dir: File | None = None
 
 

@@ -24,7 +24,7 @@ _ONLY_FOR = {
     "external": ("run_ms", "graphics", "memory_mib"),
 }  # fmt: skip
 _OF_A_STEP = ("model", "args", "half", "compile", "plugins", "kernel")
-_OF_JOBS = ("rate_hz", "sources", "burst", "jitter_ms", "deadline_ms", "queue", "max_queued")
+_OF_JOBS = ("rate_hz", "sources", "burst", "jitter_ms", "deadline_ms", "queue", "max_queued", "via")
 _LEAST_STATES = 8
 _CLOCK_TOLERANCE = 1.01  # a "30 Hz" camera may well run at 30.1
 _DEFAULT_JITTER = (0.2, 5.0)  # this share of the period, and at most this many ms
@@ -68,6 +68,7 @@ class WorkloadConfig(Section):
     burst: Count = 1
     jitter_ms: Annotated[float, Field(ge=0, le=1e9)] | None = None
     deadline_ms: Amount | None = None
+    via: Literal["socket", "mqtt"] = "socket"
     queue: Literal["fifo", "latest"] = "fifo"
     late: Literal["drop", "run"] | None = None
     max_queued: Count = 64

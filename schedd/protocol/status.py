@@ -45,6 +45,7 @@ class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     run_ms: float | None = None
     predicted_ms: float | None = None
     promise_kept: bool | None = None
+    promised_via: str | None = None  # the slowest way in by which the promise was made
     inputs: dict[str, TensorSpec] = {}  # at their largest
     sizes: dict[str, Size] = {}
     pictures: dict[str, Picture] = {}

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from schedd.admission.overhead import Arrivals
 from schedd.policies.base import Ticket
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.topics import JobId
@@ -34,6 +35,7 @@ class JobQueue:
         self._order: list[tuple[int, int, Job]] = []  # by release time, then number
         self._numbers = itertools.count()
         self.head: Job | None = None
+        self.arrivals = Arrivals()  # of critical jobs, refused ones too
 
     def __len__(self) -> int:
         return len(self._order)

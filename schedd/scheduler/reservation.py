@@ -66,7 +66,7 @@ def reservations_of(admission: Admission) -> dict[str, Reservation]:
         solo_ms = demand.times(contended=False).typical_ms
         response = analysis.response(demand)
         # A job that looks early because the one before it was held up has used no overhead.
-        needs_ms = response.total_ms - analysis.overhead_ms if response else solo_ms
+        needs_ms = response.total_ms - response.overhead_ms if response else solo_ms
         # A domain alone is worth gates only if this workload could drain it.
         drains = any(demand.job_bytes / (solo_ms * 1e6) > each.gbps for each in limits)
         is_active = demand.role == "active"

@@ -35,6 +35,7 @@ class Stream(NamedTuple):
     encoding: Encoding | None = None
     deadline_ms: float | None = None
     hold_ms: float | None = None  # for an external workload: how long to hold each turn
+    url: str | None = None  # if not the broker's
 
 
 class Answer(NamedTuple):
@@ -83,7 +84,7 @@ def send_streams(
     daemon: TrialDaemon, streams: Sequence[Stream], on_answer: Callable[[], None] = lambda: None
 ) -> list[list[Answer]]:
     """All start at once, and each job is sent on time whether or not the last was answered."""
-    clients = [Client(daemon.url, node=daemon.node, name=stream.client) for stream in streams]
+    clients = [Client(s.url or daemon.url, node=daemon.node, name=s.client) for s in streams]
     streams = [_in_place(*pair) for pair in zip(streams, clients, strict=True)]
     schedule = sorted(
         (number / stream.rate_hz, index, number)

@@ -66,15 +66,16 @@ def verify(whole: Config, seconds: float, broker: str | None, console: Console) 
 
 
 def streams_of(name: str, config: Config, status: Status, seconds: float) -> list[Stream]:
-    """Every source at its full rate, all starting at once, which is the worst case."""
+    """Every source at its full rate, all starting at once, by the slowest way promised."""
     workload = config.workloads[name]
     assert workload.rate_hz is not None
     count = max(_LEAST_JOBS, math.ceil(seconds * workload.rate_hz))
     samples = _inputs(name, config, status, _LEAST_JOBS)
     jobs = [samples[number % len(samples)] for number in range(count)]
     hold_ms = workload.run_ms and workload.run_ms / 2  # the rest is the broker's, both ways
+    url = status.socket if status.workloads[name].promised_via == "socket" else None
     return [
-        Stream(name, jobs, workload.rate_hz, f"source-{n}", encoding="shm", hold_ms=hold_ms)
+        Stream(name, jobs, workload.rate_hz, f"source-{n}", "shm", hold_ms=hold_ms, url=url)
         for n in range(workload.sources)
     ]
 

@@ -35,7 +35,7 @@ def test_no_needless_refusals(record):
     refused = admitted(humanoid(10), record).refused
     assert list(refused) == ["plan"]
     assert "time on device: " in refused["plan"].reason
-    assert refused["plan"].suggestions[0] == "rate_hz = 2.78 and deadline_ms = 360"
+    assert refused["plan"].suggestions[0] == "rate_hz = 2.8 and deadline_ms = 357"
 
 
 def test_response_times_worked_by_hand():
@@ -69,7 +69,7 @@ def test_each_way_out_passes_and_is_nearly_the_best():
         return admitted({"first": job(5, 100), "late": job(12, 20, 20) | changes})
 
     refusal = with_late().refused["late"]
-    assert "late is due in 20 ms, but 1 x 13 late + 4 x 5.76 first + 3.2 overhead" in refusal.reason
+    assert "late is due in 20 ms, but 1 x 13 late + 4 x 5.76 first + 1.2 overhead" in refusal.reason
     (change,) = refusal.suggestions
     deadline_ms = float(change.removeprefix("deadline_ms = "))
     assert not with_late(deadline_ms=deadline_ms).refused
@@ -182,4 +182,4 @@ def test_plan_shows_bars_and_exits_1_with_a_way_out(tmp_path):
     assert done.returncode == 1
     assert "time      [#######.............] 36.4 of 100.0 %" in done.stdout
     assert "detect: REFUSED\n  time: detect is due in 9 ms, but 2 x 6.62 detect" in done.stdout
-    assert "would pass with deadline_ms = 16.5" in done.stdout
+    assert "would pass with deadline_ms = 14.5" in done.stdout

@@ -87,7 +87,7 @@ def test_a_stall_is_neither_saved_nor_believed_later(tmp_path):
 
     stalls.write_text("x")
     assert schedd("plan", config).returncode == 0
-    (path,) = (tmp_path / "profiles").iterdir()
+    (path,) = (tmp_path / "profiles").glob("[!o]*")  # not the overhead
     idle = json.loads(path.read_text())["profile"]["after_idle"]
     assert max(max(times.values()) for times in idle.values()) < 300
 

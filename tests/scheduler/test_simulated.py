@@ -77,10 +77,8 @@ def test_no_admitted_set_misses_or_exceeds_a_budget(seed, policy, split):
     for name, demand in admission.admitted.items():
         assert set(world.reasons(name)) == {"ok"}
         if demand.config.critical:
-            assert (
-                world.worst_ms(name)
-                <= analysis.response(demand).total_ms - analysis.overhead_ms + 0.001
-            )
+            response = analysis.response(demand)
+            assert world.worst_ms(name) <= response.total_ms - response.overhead_ms + 0.001
     for bucket in {a for w in world.workloads.values() for a in w.buckets}:
         users = [w for w in world.workloads.values() if bucket in w.buckets]
         overdraft = sum(w.reservation.job_bytes for w in users)  # each one's last job

@@ -33,6 +33,8 @@ class _Conditions(NamedTuple):
     blocking_ms: dict[str, float | None]  # of attached programs
     unmanaged: dict[str, int]  # busy processes, by partition
     rivals: dict[str, int]  # those, and programs that cannot be preempted
+    over_mqtt: set[str]  # workloads that were promised that way, or whose jobs come by it
+    overhead_ms: dict[str, float]  # of those whose jobs come too slowly for their promise
 
 
 class Deployment:
@@ -47,8 +49,16 @@ class Deployment:
         self.is_quarantined, self.restarts = workers.is_quarantined, workers.restarts
         self._profiles = {w: profiles[w] for w in workloads.values() if w in profiles}
         self.occupants = Occupants()
-        self._conditions = _Conditions({}, {}, {}, {})
-        self._adopt(*self._analyse(self._conditions))
+        self._conditions = _Conditions({}, {}, {}, {}, set(), {})
+        self.promises: dict[str, Response] = {}  # as they were made
+        analysis, responses = self._analyse(self._conditions)
+        self._adopt(analysis, responses)
+        self.promises = {d.name: response for d, response in responses if response}
+        self.socket_only = {
+            d.name: why
+            for d, response in responses
+            if (why := analysis.why_socket_only(d, response))
+        }
         self._announced_ms = self.predicted_ms
 
     def relocate(self, partitions: Mapping[str, Partition]) -> None:
@@ -113,7 +123,20 @@ class Deployment:
             counts = demands[name].config.model and demands[name].role == "active"
             if counts and (rounded := float(f"{typical_ms:.2g}")) > allowed_ms:
                 observed_ms[name] = rounded
-        return _Conditions(observed_ms, blocking_ms, unmanaged, +rivals)
+        return _Conditions(observed_ms, blocking_ms, unmanaged, +rivals, *self._ways_in())
+
+    def _ways_in(self) -> tuple[set[str], dict[str, float]]:
+        over_mqtt, overhead_ms, overheads = set(), {}, self.admission.supply.overheads
+        for name, response in self.promises.items():
+            arrivals = self.workloads[name].waiting.arrivals
+            if "mqtt" in (way := arrivals.slowest_way, response.way):
+                over_mqtt.add(name)
+            # The way back cannot be seen from here, and is taken to be as it was measured.
+            seen_ms = float(f"{arrivals.typical_ms + overheads[way].value / 2:.2g}")
+            spare_ms = (self.config.workloads[name].deadline_ms or 0) - response.total_ms
+            if seen_ms > max(overheads[response.way].value + spare_ms, overheads[way].value):
+                overhead_ms[name] = seen_ms
+        return over_mqtt, overhead_ms
 
     def _analyse(self, now: _Conditions) -> tuple[Schedulability, _Responses]:
         """Headroom is there to be used up, so a promise holds as long as it would without any."""
@@ -122,8 +145,14 @@ class Deployment:
             profile = _as_charged(demand, now.rivals).profile
             if name in now.blocking_ms:
                 profile = msgspec.structs.replace(profile, blocking_ms=now.blocking_ms[name])
-            observed_ms = now.observed_ms.get(name, 0)
-            demands.append(replace(demand, profile=profile, observed_ms=observed_ms))
+            demands.append(
+                replace(
+                    demand.with_config(via="mqtt") if name in now.over_mqtt else demand,
+                    profile=profile,
+                    observed_ms=now.observed_ms.get(name, 0),
+                    observed_overhead_ms=now.overhead_ms.get(name, 0),
+                )
+            )
         config, supply = self.config, self.admission.supply
         for headroom in [0] if now.observed_ms else [config.admission.headroom, 0]:
             analysis = Schedulability(config, supply, demands, headroom, now.unmanaged)

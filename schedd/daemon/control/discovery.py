@@ -108,7 +108,7 @@ def with_sms_seen(supply: Supply, sms: Mapping[str, int]) -> Supply:
         name: _capacity(gpu, capacity.partition, sms.get(name, capacity.units), capacity.domain)
         for name, capacity in supply.capacities.items()
     }
-    return Supply(supply.device_name, gpu, capacities)
+    return replace(supply, capacities=capacities)
 
 
 def _whole_or_green(gpu: DeviceRecord, partitions: Mapping[str, Partition]) -> Supply:

@@ -1,12 +1,14 @@
 """Admission from files alone: declared and saved profiles, or else first estimates."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from schedd.admission.candidates import admit_from, has_profile
 from schedd.admission.decision import Admission
 from schedd.admission.roofline import Counts
 from schedd.admission.supply import Supply
 from schedd.config import Config
+from schedd.daemon.control.overhead import saved_overheads
 from schedd.daemon.control.profile_cache import ProfileStore, model_key
 from schedd.daemon.workers.specs import assign, source_of
 from schedd.devices.partitions.layout import place
@@ -22,6 +24,7 @@ def admit_offline(
 ) -> Admission:
     """`faults` tells why a workload would not load. `count` is for those with no profile."""
     store = ProfileStore(config)
+    supply = replace(supply, overheads=saved_overheads(config, supply.device_name))
     keys = {n: model_key(source_of(config, w)) for n, w in config.workloads.items() if w.model}
     known = {name: store.find_all(key) for name, key in keys.items()}
     refused = {**faults, **unfit(config, supply)}

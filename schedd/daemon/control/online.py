@@ -20,6 +20,7 @@ from schedd.daemon.control.calibration import Calibration
 from schedd.daemon.control.discovery import with_sms_seen
 from schedd.daemon.control.occupants import Occupants
 from schedd.daemon.control.offline import unfit
+from schedd.daemon.control.overhead import OverheadMeter
 from schedd.daemon.control.profiler import Profiler
 from schedd.daemon.workers.manager import WorkerManager
 from schedd.daemon.workers.specs import assign
@@ -59,8 +60,10 @@ class OnlineAdmission:
         profiles: MutableMapping[Workload, Profile],
         pausable_pids: Callable[[], Collection[int]] = tuple,
         occupants: Occupants | None = None,
+        meter: OverheadMeter | None = None,
     ) -> None:
-        """The last two tell which programs take turns with the trial runs, and so are no rivals."""
+        """`pausable_pids` and `occupants` tell which programs take turns with the trial runs."""
+        self._meter = meter or OverheadMeter()
         self._pausable_pids = pausable_pids
         self._occupants = occupants or Occupants()
         self._config = config
@@ -136,8 +139,12 @@ class OnlineAdmission:
             self._note(workload, await calibration.complete(workload, known))
         if fresh:
             await self._note_rivals(fresh)
+        await self._note_overheads()
         admission = await admit()
         # One slow moment must not refuse anything. Those that serve cost the most to time again.
+        if admission.refused.keys() - self._unfit.keys() and not self._serving:
+            await self._note_overheads(again=True)
+            admission = await admit()
         doubted = [w for w in workloads if w not in self._repeated]
         doubted.sort(key=lambda w: (w in self._serving, w.name not in admission.refused))
         while doubted and (refused := admission.refused.keys() - self._unfit.keys()):
@@ -159,6 +166,10 @@ class OnlineAdmission:
                     self._note(workload, profile)
                 return estimated
         return admission
+
+    async def _note_overheads(self, *, again: bool = False) -> None:
+        found = await self._meter.overheads(self._config, self._supply.device_name, again=again)
+        self._supply = dataclasses.replace(self._supply, overheads=found)
 
     async def _note_rivals(self, just_timed: Collection[Workload]) -> None:
         roots = [os.getpid(), *self._pausable_pids(), *(pid for _, pid in self._occupants.holders)]

@@ -1,20 +1,22 @@
-"""Saved profiles: one JSON file for each model and setting."""
+"""Saved profiles: one JSON file for each model and setting, and one for each device's host."""
 
 import contextlib
 import hashlib
 import logging
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from schedd.admission.profile import Profile
+from schedd.admission.profile import Profile, Times
 from schedd.config import Config
 from schedd.config.image import ImageConfig
 from schedd.runtimes.base import Source
 
 log = logging.getLogger(__name__)
+Legs: TypeAlias = dict[str, Times]  # of a job's way in and out: the socket, and each broker
+_Content = TypeVar("_Content")
 
 
 class _Saved(msgspec.Struct):
@@ -59,22 +61,43 @@ class ProfileStore:
             self._folder = self._folder or cache / "schedd/profiles"
 
     def find(self, key: str, setting: dict[str, object]) -> Profile | None:
-        return _read(self._folder / _name(key, setting)) if self._folder else None
+        saved = self._read(_name(key, setting), _Saved)
+        return saved.profile if saved else None
 
     def find_all(self, key: str) -> list[Profile]:
         """In any setting, the newest first."""
         found = self._folder.glob(f"{key}-*.json") if self._folder else ()
         paths = sorted(found, key=lambda path: -path.stat().st_mtime)
-        return [profile for path in paths if (profile := _read(path))]
+        return [saved.profile for path in paths if (saved := self._read(path.name, _Saved))]
 
     def save(self, key: str, model: str, setting: dict[str, object], profile: Profile) -> None:
+        self._write(_name(key, setting), _Saved(1, model, setting, profile))
+
+    def find_legs(self, device: str) -> Legs:
+        return self._read(_name("overhead", {"device": device}), Legs) or {}
+
+    def save_legs(self, device: str, legs: Legs) -> None:
+        self._write(_name("overhead", {"device": device}), legs)
+
+    def _read(self, name: str, kind: type[_Content]) -> _Content | None:
+        if not self._folder:
+            return None
+        try:
+            return msgspec.json.decode((self._folder / name).read_bytes(), type=kind)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            log.warning("%s: ignoring this profile: %s", self._folder / name, error)
+            return None
+
+    def _write(self, name: str, content: object) -> None:
         try:
             if not self._folder:
                 raise OSError("this user has no home folder")
-            path = self._folder / _name(key, setting)
+            path = self._folder / name
             partial = path.with_suffix(f".{os.getpid()}")
             self._folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(msgspec.json.encode(_Saved(1, model, setting, profile)))
+            partial.write_bytes(msgspec.json.encode(content))
             partial.replace(path)
         except OSError as error:
             log.warning("the profile was not saved (%s): set admission.profile_dir", error)
@@ -82,16 +105,6 @@ class ProfileStore:
 
 def _name(key: str, setting: dict[str, object]) -> str:
     return f"{key}-{_digest(setting)}.json"
-
-
-def _read(path: Path) -> Profile | None:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=_Saved).profile
-    except FileNotFoundError:
-        return None
-    except (OSError, msgspec.DecodeError) as error:
-        log.warning("%s: ignoring this profile: %s", path, error)
-        return None
 
 
 def _file_digest(path: Path) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from schedd.admission.profile import Times
 from schedd.daemon.workers.supervisor import WorkloadError
@@ -18,6 +18,12 @@ from schedd.scheduler.workload import Workload
 IDLE_RUNS = {10: 12, 40: 6, 120: 3, 400: 2}  # by the gap in ms
 _RUNS, _BRIEF_RUNS = 40, 5
 _SERIES_MS = 500  # a slow model gets fewer runs
+
+
+def times_of(series_ms: Iterable[float]) -> Times:
+    """The slowest of few runs is as likely a hiccup of the host's, so it is the 90th percentile."""
+    times = sorted(series_ms)
+    return Times(statistics.median_low(times), times[(len(times) - 1) * 9 // 10])
 
 
 class Profiler:
@@ -57,10 +63,8 @@ class Profiler:
             await asyncio.sleep(gap_ms / 1e3)
             runs.append(await self._run(workload))
         undisturbed = [run for run in runs if not run.paused_ms]
-        times = sorted(run.run_ms for run in (undisturbed if len(undisturbed) >= least else runs))
-        # The slowest of few runs is as likely a hiccup of the host's, which `overhead_ms` covers.
-        high_ms = times[(len(times) - 1) * 9 // 10]
-        return Times(statistics.median_low(times), high_ms + workload.model.new_size_ms)
+        times = times_of(run.run_ms for run in (undisturbed if len(undisturbed) >= least else runs))
+        return Times(times.typical_ms, times.high_ms + workload.model.new_size_ms)
 
     async def _run(self, workload: Workload) -> Timing:
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()

@@ -15,6 +15,7 @@ from schedd.config import Config
 from schedd.daemon.control.deployment import Deployment
 from schedd.daemon.control.discovery import rediscover
 from schedd.daemon.control.online import AdmissionResult, OnlineAdmission
+from schedd.daemon.control.overhead import OverheadMeter
 from schedd.daemon.frontend.frontends import Frontends
 from schedd.daemon.programs.program import NO_PROGRAM
 from schedd.daemon.telemetry.metrics import Metrics
@@ -58,6 +59,7 @@ class Reconciler:
         self._metrics = metrics
         self._workers = WorkerManager(driver, on_change=on_change)
         self._profiles = weakref.WeakKeyDictionary[Workload, Profile]()
+        self._meter = OverheadMeter(times_broker=True)
         self._external: set[Workload] = set()  # those with no supervisor to drain them
 
     @property
@@ -87,6 +89,7 @@ class Reconciler:
                 self._profiles,
                 self._frontends.programs.pausable_pids,
                 self.deployment.occupants if self.deployment else None,
+                self._meter,
             )
             with self._frontends.programs.profiling():
                 result = await online.run()

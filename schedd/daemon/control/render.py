@@ -7,6 +7,7 @@ import msgspec
 
 from schedd.admission.decision import Admission
 from schedd.admission.demand import Demand
+from schedd.admission.overhead import BY
 from schedd.admission.profile import CONTEXT_BYTES, MIB
 from schedd.admission.schedulability import BudgetUsage, explain
 from schedd.daemon.control import render_estimate
@@ -27,6 +28,7 @@ def as_json(admission: Admission, warnings: Sequence[str] = ()) -> dict[str, Any
     return {
         "ok": not admission.blocked,
         "device": admission.supply.device_name,
+        "overhead_ms": {way: ms._asdict() for way, ms in admission.supply.overheads.items()},
         "estimated": list(admission.estimates),
         "warnings": [*warnings, *render_estimate.caveat(admission)],
         **modes[start],
@@ -62,6 +64,7 @@ def _mode_as_json(admission: Admission) -> dict[str, Any]:
             "admitted": True,
             "partition": demand.partition,
             "predicted_ms": response and response.total_ms,
+            "promised_via": response and response.way,
             "arithmetic": response and explain(response),
             "resident_threads": demand.residency[0],
             "profile": msgspec.to_builtins(demand.profile),
@@ -78,6 +81,10 @@ def _mode_as_json(admission: Admission) -> dict[str, Any]:
 def as_text(admission: Admission, warnings: Sequence[str] = ()) -> Iterator[str]:
     config = admission.config
     yield f"{admission.supply.device_name}, headroom {config.admission.headroom:.0%}"
+    if any(workload.critical for workload in config.workloads.values()):
+        overheads = admission.supply.overheads.items()
+        each_way = (f"{ms:.3g} ms {BY[way]} ({origin})" for way, (ms, origin) in overheads)
+        yield f"overhead {', '.join(each_way)}"
     for mode, each in admission.by_mode().items():
         if mode:
             yield f"\n== mode {mode}{', the one at start' * (mode == config.mode)} =="
@@ -118,6 +125,8 @@ def _mode_as_text(admission: Admission) -> Iterator[str]:
             yield '  its rate_hz is not promised without class = "critical"'
         if response := analysis.response(demand):
             yield f"  worst latency {explain(response)}, due in {workload.deadline_ms:g} ms"
+            if why := analysis.why_socket_only(demand, response):
+                yield f"  {why}"
         elif workload.critical:
             yield f"  the {config.policy_name(demand.partition)} policy promises no latency"
         elif workload.is_program:

@@ -51,6 +51,7 @@ def shortfalls(new: Deployment, old: Deployment | None) -> Iterator[str]:
     for name in new.workloads:
         if why := why_no_promise(name, new):
             yield f"{name}: {why}"
+    yield from (f"{name}: {why}" for name, why in new.socket_only.items())
     if old is None:
         return
     if old.config.mode not in (None, new.config.mode):
@@ -139,6 +140,7 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
         run_ms=round(workload.runs.typical_ns / 1e6, 3),
         predicted_ms=round(predicted_ms, 3) if predicted_ms and predicted_ms < math.inf else None,
         promise_kept=name not in deployment.violations if predicted_ms else None,
+        promised_via=deployment.promises[name].way if predicted_ms else None,
         inputs=workload.model.signature.inputs,
         sizes=workload.model.signature.sizes,
         pictures=workload.model.signature.pictures,

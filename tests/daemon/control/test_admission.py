@@ -180,7 +180,7 @@ def test_plan_measures_then_reuses_a_profile_until_the_model_changes(tmp_path):
     assert (profile["origin"], profile["flops"]) == ("measured", 2 * 8 * 8)
     assert list(profile["after_idle"]) == ["10", "40", "120", "400"]
     assert profile["contended"]["typical_ms"] > 0
-    assert len(list((tmp_path / "p").iterdir())) == 2
+    assert len(list((tmp_path / "p").iterdir())) == 3  # one is the host's overhead
 
 
 @needs_two_cores
