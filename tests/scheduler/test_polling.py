@@ -20,7 +20,7 @@ async def test_a_pretend_job_goes_the_whole_way_and_leaves_nothing_open():
             replies += warm()
             for _ in range(5):
                 await asyncio.sleep(0.001)
-        workload = warm._finished.workload
+        workload = warm._daemon._finished.workload
         assert replies.count(b'"status":"ok"') == 50
         assert not (workload.running or workload.waiting)
         assert workload.counters.mispredicted == 0

@@ -9,7 +9,7 @@ from schedd.admission.candidates import CPU
 from schedd.admission.overhead import ASSUMED, Overheads, Way
 from schedd.admission.profile import Times
 from schedd.config import Config
-from schedd.daemon.control.overhead_probe import Miniature, Probe, broker_probe
+from schedd.daemon.control.overhead_probe import Probe, broker_probe, socket_probe
 from schedd.daemon.control.profile_cache import Legs, ProfileStore
 from schedd.daemon.control.profiler import times_of
 
@@ -32,17 +32,15 @@ class OverheadMeter:
 
     def __init__(self, *, times_broker: bool = False) -> None:
         self._times_broker = times_broker
-        self._miniature: Miniature | None = None
         self._legs: Legs = {}
 
     async def overheads(self, config: Config, device: str, *, again: bool = False) -> Overheads:
         """`again` takes one more series of each leg, and the quicker counts."""
-        if _is_needed(config) and (again or not self._miniature):
-            store, miniature = ProfileStore(config), self._miniature or Miniature()
-            self._miniature = miniature
+        if _is_needed(config) and (again or not self._legs):
+            store = ProfileStore(config)
             saved = self._legs or await asyncio.to_thread(store.find_legs, device)
             legs, settle = dict(saved), _quicker if again else _confirmed
-            async with miniature.probe() as probe:
+            with socket_probe() as probe:
                 legs["socket"] = await settle(probe, saved.get("socket"))
             if self._times_broker:
                 try:
