@@ -22,6 +22,7 @@ from schedd.daemon.control.discovery import discover
 from schedd.daemon.control.monitor import ProcessMonitor
 from schedd.daemon.control.reconciler import Reconciler
 from schedd.daemon.frontend.frontends import Frontends
+from schedd.daemon.stalls import prevent_stalls
 from schedd.daemon.telemetry.http import serve_http
 from schedd.daemon.telemetry.metrics import Metrics
 from schedd.daemon.telemetry.state_metrics import StateMetrics
@@ -109,6 +110,7 @@ class Daemon:
             others = [
                 asyncio.create_task(self._keep_rechecking()),
                 asyncio.create_task(self._frontends.modes.serve(self._reconciler.switch)),
+                asyncio.create_task(prevent_stalls(lambda: self._reconciler.serving)),
                 asyncio.create_task(stop.wait()),
             ]
             done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)

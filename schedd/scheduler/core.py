@@ -5,12 +5,11 @@ workloads, and a job starts only when its partition's policy has picked it.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from schedd.protocol.hold_encoding import Grant
-from schedd.protocol.journal import PIPELINE_STEP, Entry
+from schedd.protocol.journal import PIPELINE_STEP
 from schedd.protocol.messages import Failure, Reason, Success
 from schedd.scheduler import events as e
 from schedd.scheduler.admit import enqueue
@@ -18,6 +17,7 @@ from schedd.scheduler.bandwidth import Regulator, TokenBucket
 from schedd.scheduler.changeover import Changeover, may_leave
 from schedd.scheduler.executor import Executor, Launch
 from schedd.scheduler.job import DeviceMove, Job, Outcome
+from schedd.scheduler.journal import Journal
 from schedd.scheduler.predictor import Predicted, Predictor, Source
 from schedd.scheduler.reservation import Reservation
 from schedd.scheduler.run_queue import PartitionPolicy, RunQueue
@@ -32,7 +32,7 @@ _REPLAN = e.Post(e.Replan())
 
 class Scheduler:
     def __init__(self, journal_entries: int) -> None:
-        self.journal: deque[Entry] = deque(maxlen=journal_entries)
+        self.journal = Journal(maxlen=journal_entries)
         self._queue = RunQueue()
         self._reserved: list[Workload] = []
         self._predictor = Predictor()

@@ -18,6 +18,10 @@ from schedd.protocol.status import Status, UnmanagedProcess
 _MEND = "stop it, or run it as a workload: `schedd exec CONFIG --workload NAME -- COMMAND`"
 
 
+def local_pid(status: Status | None) -> int | None:
+    return status.pid if status and status.pid and _is_daemon(status.pid) else None
+
+
 def check_unmanaged(config: Config, status: Status | None) -> Finding:
     """A daemon has watched for longer, so its word counts, unless it cannot see what we can."""
     assert config.device.gpu_index is not None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from schedd.cli.doctor import clocks, endpoints, gpu, processes
+from schedd.cli.doctor import clocks, endpoints, gpu, priority, processes
 from schedd.cli.doctor.frameworks import check_frameworks
 from schedd.cli.doctor.payloads import check_shared_memory, payloads_of
 from schedd.cli.doctor.results import Finding
@@ -40,6 +40,8 @@ def examine(
     status = status_of(where)
     if any((each.check, each.verdict) == ("driver", "ok") for each in found):
         found.append(processes.check_unmanaged(config or Config(), status))
+    if config and any(workload.critical for workload in config.workloads.values()):
+        found.append(priority.check_priority(processes.local_pid(status)))
     found += _endpoints(config, where, status, broker_named=bool(url))
     found += processes.check_programs(status) if status else ()
     yield from found
