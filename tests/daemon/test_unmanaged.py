@@ -43,7 +43,8 @@ def outsider():
 
 
 async def test_a_busy_process_is_named_and_charged_until_it_goes(mosquitto, on_gpu):
-    with outsider() as pid, serving(mosquitto, WORKLOADS, device=GPU) as daemon:
+    settings = {"device": GPU, "admission": {"overhead_ms": 3}}
+    with outsider() as pid, serving(mosquitto, WORKLOADS, **settings) as daemon:
         async with connect(daemon) as client, connect(daemon, url=client.status.socket) as local:
             before = client.status.workloads["render"].predicted_ms
             assert client.status.workloads["llm"].attached is False
