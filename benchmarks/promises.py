@@ -108,6 +108,7 @@ def admitted_sets(daemon, workloads, run_ms, options):
     supply = discover(config, find_partitions(config), measure=False)
     for seed in range(options.seed, options.seed + MOST_DRAWS):
         terms = random_terms(seed, run_ms, options.least_deadline_ms)
+        terms = {name: each | {"via": options.door} for name, each in terms.items()}
         drawn = {name: table | terms.get(name, {}) for name, table in workloads.items()}
         if admit_offline(Config.model_validate(settings | {"workloads": drawn}), supply).refused:
             continue
