@@ -31,6 +31,7 @@ class Example:
         self._given, self._folder, self._image = given, folder, image
         self.file = given if isinstance(given, str) else None  # that holds all of it
         self._arrays: dict[str, Array] = {}
+        self._files: dict[str, bytes] = {}  # by input
 
     @property
     def names(self) -> Collection[str]:
@@ -77,11 +78,8 @@ class Example:
         return {name: self._arrays[name] for name in names}
 
     def picture(self, name: str) -> bytes | None:
-        """The file that is this input's example, if one is."""
-        value = self._values.get(name, self._values.get(UNNAMED))
-        if isinstance(value, str) and not (self.file or _NUMBERS.fullmatch(value)):
-            value = self._one_of(value, name)
-        return value if isinstance(value, bytes) else None
+        """The file that `tensors` has made this input of, if it has."""
+        return self._files.get(name)
 
     def check(self, signature: Signature, *, streams: bool) -> None:
         """Raises ScheddError unless it suits a model with these inputs and no others."""
@@ -168,6 +166,7 @@ class Example:
         elif isinstance(value, bytes):
             image = ImageConfig.model_validate(self._image) if self._image else None
             array = input_files.read_picture_or_sound(name, value, signature, image)[name]
+            self._files[name] = value
         elif (numbers := _as_array(value)).dtype.kind not in "biuf":
             raise BadInput(f"expected {spec.dtype} numbers, without quotes; got {value!r:.60}")
         elif spec.sample_rate and isinstance(value, np.ndarray):

@@ -9,11 +9,13 @@ from pydantic import ValidationError
 
 from schedd.config.image import ImageConfig
 from schedd.errors import ScheddError
+from schedd.example import Example
 from schedd.protocol import image_encoding, image_jpeg, tensors_encoding
 from schedd.protocol.image_frames import RawFrame, filmed
 from schedd.protocol.image_tables import with_pictures
 from schedd.protocol.inputs import NeedsCodec
 from schedd.protocol.messages import BadInput, Options
+from schedd.samples import Samples
 from schedd.signature import Signature, Size
 from schedd.tensors import TensorSpec
 from tests.frames import IMAGENET, declared, frame, noise, reference, without_tables
@@ -188,3 +190,11 @@ def test_frames_that_no_input_takes_are_refused():
     table = {"frames": declared("rgb"), "inputs": {"depth": {"frames": declared("depth16", 8, 8)}}}
     with pytest.raises(ScheddError, match=r"'colour' .* add image\.resize"):
         with_pictures(Signature(inputs), ImageConfig(**table))
+
+
+def test_a_trials_frame_shows_the_example(tmp_path):
+    (tmp_path / "seen.png").write_bytes(saved(PICTURE))
+    samples = Samples(Example("seen.png", str(tmp_path), {"resize": "stretch"}))
+    samples.settle(CAMERA, streams=False)
+    of = frame("nv12")
+    np.testing.assert_array_equal(samples.get(CAMERA.variant(1))["x"], filmed(of, saved(PICTURE)))
