@@ -11,6 +11,7 @@ import tomli_w
 
 from schedd.cli.doctor import clocks, endpoints, gpu, runner
 from schedd.cli.doctor.frameworks import check_frameworks
+from schedd.cli.doctor.payloads import payloads_of
 from schedd.config import Config
 from schedd.devices import jetson, load_record, probe
 from schedd.devices.partitions.lock import gpu_lock
@@ -19,7 +20,7 @@ from schedd.trials.daemon import free_port
 from tests.cli.files import save_colours
 from tests.devices.conftest import nvml  # noqa: F401
 from tests.devices.mig import rig
-from tests.support import Mosquitto
+from tests.support import Mosquitto, model
 
 GPU = 15  # no machine's that runs these tests, so its lock is free
 
@@ -169,3 +170,10 @@ def test_clocks(nvml, monkeypatch, tmp_path):  # noqa: F811
     for governor, verdict in (("schedutil", "warn"), ("performance", "ok")):
         (tmp_path / "policy0/scaling_governor").write_text(f"{governor}\n")
         assert clocks.check_cpu_clocks().verdict == verdict
+
+
+def test_a_request_is_as_large_as_its_largest_frame():
+    image = {"resize": "crop", "frames": {"format": "rgb", "width": 1920, "height": 1080}}
+    workloads = {"see": model("mlp", (1, 8, 8, 3), "uint8", image=image)}
+    payloads = payloads_of(Config.model_validate({"workloads": workloads}), None)
+    assert payloads["see"].request_bytes == 1920 * 1080 * 3 + 6 * 4

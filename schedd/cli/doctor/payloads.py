@@ -12,7 +12,9 @@ from schedd.config import Config
 from schedd.daemon.workers.specs import source_of
 from schedd.errors import ScheddError
 from schedd.protocol import segments
+from schedd.protocol.image_tables import with_pictures
 from schedd.protocol.status import Status
+from schedd.signature import Signature
 from schedd.tensors import total_bytes
 
 _FRAMING_BYTES = 2048  # for a topic and a safetensors header
@@ -29,15 +31,16 @@ def payloads_of(config: Config, status: Status | None) -> dict[str, Payload | No
     payloads: dict[str, Payload | None] = {}
     for name, workload in config.workloads.items():
         if status and (served := status.workloads.get(name)) and served.ready:
-            payloads[name] = Payload(total_bytes(served.inputs), total_bytes(served.outputs))
+            sides = served.signature.room, served.outputs
+            payloads[name] = Payload(*map(total_bytes, sides))
         elif workload.model:
             try:
                 inputs = stated_inputs(source_of(config, workload))
+                sent = {key: spec for key, spec in inputs.items() if key not in workload.state}
+                signature = Signature(sent, workload.signature.sizes)
+                payloads[name] = Payload(total_bytes(with_pictures(signature, workload.image).room))
             except ScheddError:
                 payloads[name] = None
-            else:
-                sent = {key: spec for key, spec in inputs.items() if key not in workload.state}
-                payloads[name] = Payload(total_bytes(sent))
     return payloads
 
 
