@@ -215,7 +215,9 @@ class Client:
             transport = MqttTransport(self._broker, self.node, self.name, token, self._qos)
         else:
             transport = self._socket = UnixTransport(self._url, self.node)
-        return Session(transport, self.node, token, self._window, self._on_status, self._on_reply)
+        return Session(
+            transport, self.node, self.name, token, self._window, self._on_status, self._on_reply
+        )
 
     def _leave_parent(self) -> None:
         """A forked child has job ids, connections and states of its own."""

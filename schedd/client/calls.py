@@ -61,6 +61,13 @@ class CallArgs(msgspec.Struct):
     checks_segments: bool = False  # that they still exist, at the cost of a system call each
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
+    @property
+    def may_ring(self) -> bool:
+        """An armed worker starts a job only as it would one with no options."""
+        plain = self.encoding in (None, "shm") and self.seed is None
+        in_time = self.deadline_ms is None or self.deadline_ms > 0
+        return plain and in_time and not (self.reset or self.streams)
+
 
 class Call(msgspec.Struct):
     """A job's message, and what must last until its outcome."""
@@ -76,7 +83,7 @@ class Call(msgspec.Struct):
 
 class RequestCodec:
     def __init__(self, node: str, name: str, shared: SharedTensors) -> None:
-        self._node, self._name, self._shared = node, name, shared
+        self._node, self._name, self.shared = node, name, shared
         self._numbers = itertools.count()
         self._stepped: set[str] = set()  # the workloads that should have a state of this client's
         self._inherit = True
@@ -135,9 +142,9 @@ class RequestCodec:
             raise bad_input(str(error)) from None
         # A step that was sent again could fall behind the next, so it is checked beforehand.
         check = args.checks_segments or args.streams or not served or served.stateful
-        handles = self._shared.handles_of(given, check) if encoding in (None, "shm") else {}
+        handles = self.shared.handles_of(given, check) if encoding in (None, "shm") else {}
         if handles or encoding == "shm":
-            scratch, outputs = self._shared.stage(given, handles, check)
+            scratch, outputs = self.shared.stage(given, handles, check)
             payload = shm_encoding.encode_request(handles, outputs, options, params)
             if scratch.proof:
                 proof = shm_encoding.proof_of(job_topic(self._node, job, "shm"), payload)
@@ -175,15 +182,18 @@ class RequestCodec:
         self._end(call, "ok")
         return success
 
+    def note_claim(self, call: Call) -> None:
+        self._end(call, "ok")
+
     def _lacks_segment(self, call: Call) -> bool:
         if call.checked or not call.scratch:
             return False
-        return not (call.scratch.exists and self._shared.all_exist(call.inputs or {}))
+        return not (call.scratch.exists and self.shared.all_exist(call.inputs or {}))
 
     def _end(self, call: Call, outcome: Literal["ok", "error"]) -> None:
         call.outcome = outcome
         if call.scratch and call.job.job.startswith(self._start):  # not a forked parent's
-            self._shared.recycle(call.scratch)
+            self.shared.recycle(call.scratch)
             call.scratch = None
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from schedd.client.doorbells import Doorbell
 from schedd.client.results import Unavailable
 from schedd.client.session import Inbox, Session
 from schedd.client.transports import UnixTransport
@@ -35,13 +36,20 @@ class BlockingConnection:
             return False
         return True
 
-    async def wait(self, inbox: Inbox, give_up: float, poll_s: float) -> None:
-        sleep_from = time.monotonic() + poll_s
+    async def wait(
+        self, inbox: Inbox, give_up: float, poll_s: float, doorbell: Doorbell | None = None
+    ) -> None:
+        sleep_from, poller = time.monotonic() + poll_s, self._poller
         try:
-            while True:
+            while not (doorbell and doorbell.is_done()):
                 now = time.monotonic()
-                if self._poller.poll((give_up - now) * 1e3 if sleep_from <= now < give_up else 0):
-                    while self._reader.step():
+                sleeps = sleep_from <= now < give_up
+                if sleeps and doorbell:
+                    poller = self._new_poller(*[doorbell.wake] * doorbell.drain())
+                    if doorbell.is_done():
+                        return
+                if poller.poll((give_up - now) * 1e3 if sleeps else 0):
+                    while not (doorbell and doorbell.is_done()) and self._reader.step():
                         if inbox.ready:
                             return
                 elif now >= give_up:
@@ -64,9 +72,15 @@ class BlockingConnection:
         self._socket = sock = self._pool.transport.connect()
         messages = frames.Messages(functools.partial(self._pool.session.deliver, self.inboxes))
         self._reader = frames.FrameReader(sock, messages.head, messages.body)
-        self._poller = select.poll()
-        self._poller.register(sock, select.POLLIN)
+        self._poller = self._new_poller()
         return sock
+
+    def _new_poller(self, *others: socket.socket) -> select.poll:
+        assert self._socket is not None
+        poller = select.poll()
+        for each in (self._socket, *others):
+            poller.register(each, select.POLLIN)
+        return poller
 
 
 class ConnectionPool:

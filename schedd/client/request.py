@@ -1,5 +1,6 @@
 """The path of every job, blocking or not: wait for room, send, take the replies, clean up."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeAlias, TypeVar
@@ -7,10 +8,13 @@ from typing import Protocol, TypeAlias, TypeVar
 import msgspec
 
 from schedd.client.calls import Answer, Call, CallArgs, RequestCodec, SegmentRemoved, bad_input
+from schedd.client.doorbells import Doorbell, Ringer
 from schedd.client.session import Inbox, Session
 from schedd.errors import Undeliverable
+from schedd.protocol.doorbell import RING
 from schedd.protocol.hold_encoding import Grant
 from schedd.protocol.messages import Bytes, Success
+from schedd.protocol.status import WorkloadStatus
 from schedd.protocol.topics import JobId, job_topic
 
 Outcome = TypeVar("Outcome", Success, Grant)
@@ -27,8 +31,10 @@ class Channel(Protocol):
     async def send(self, topic: str, payload: Bytes, give_up: float) -> bool:
         """False if the daemon had hung up, and so has no job."""
 
-    async def wait(self, inbox: Inbox, give_up: float, poll_s: float) -> None:
-        """Until the inbox is ready. For the first `poll_s` the thread does not sleep."""
+    async def wait(
+        self, inbox: Inbox, give_up: float, poll_s: float, doorbell: Doorbell | None = None
+    ) -> None:
+        """Until the inbox is ready, or the doorbell done. It does not sleep for `poll_s`."""
 
     def release(self, abandoned: JobId | None) -> None:
         """Frees the job's room in the window, and cancels it if it was abandoned."""
@@ -46,6 +52,8 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
     _give_up: float = 0
     _channel: Channel | None = None
     _call: Call | None = None
+    _ringer: Ringer | None = None
+    _rung: Doorbell | None = None
 
     def __enter__(self) -> None:
         args = self._args
@@ -56,6 +64,8 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         # A job that runs after this has nowhere to put its result, so it moves no state.
         if call and call.scratch:
             call.scratch.remove()
+        if self._ringer:
+            self._ringer.leave(answered=bool(call and call.outcome))
         if channel:
             if call:
                 channel.inboxes.pop(call.job.job, None)
@@ -79,18 +89,20 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         session = self._session
         while True:
             self._channel = channel = await (acquire or session.acquire)(self._give_up)
+            ring = self._ring(channel)
             self._call = call = self._call or self._codec.make(
                 self._args, session.status, session.pooled
             )
-            topic = job_topic(session.node, call.job, call.encoding)
+            topic = job_topic(session.node, call.job, call.encoding + ring)
             try:
                 if await channel.send(topic, call.payload, self._give_up):
                     channel.inboxes[call.job.job] = Inbox(call.job)  # no reply is read before this
+                    self._keep_doorbell()
                     return
             except Undeliverable as error:
                 call.outcome = "error"
                 raise bad_input(str(error)) from None
-            self._channel = None
+            self._channel = self._rung = None
             channel.release(None)
 
     async def receive(self) -> Answer:
@@ -101,8 +113,49 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
             self._give_up = time.monotonic() + args.timeout_s
         if not inbox.ready:
             poll_s = 0 if args.streams else self._session.poll_s.get(args.workload, 0)
-            await self._channel.wait(inbox, self._give_up, poll_s)
+            if self._rung:
+                deadline_ns = self._deadline_ns()
+                await self._channel.wait(inbox, self._give_up, poll_s, self._rung)
+                if success := self._rung.claim(args.sent_ns, deadline_ns):
+                    self._codec.note_claim(self._call)
+                    if self._session.on_reply:
+                        self._session.on_reply(self._call.job)
+                    return success
+            if not inbox.ready:
+                await self._channel.wait(inbox, self._give_up, poll_s)
+        if self._rung:
+            self._rung.note_reply()
         return self._codec.read(self._call, *inbox.take())
+
+    def _ring(self, channel: Channel) -> str:
+        """Gives what the job's topic must then end in."""
+        args = self._args
+        if self._ringer:  # the daemon had hung up
+            self._ringer.close()
+        elif ringer := self._session.ringers.get(args.workload):
+            self._ringer = ringer
+            if ring := ringer.enter(args.inputs if args.may_ring else None, channel, self._give_up):
+                self._rung = ringer.doorbell
+                return f"{RING}{ring}"
+        return ""
+
+    def _keep_doorbell(self) -> None:
+        """While the job runs."""
+        if self._rung:
+            self._rung.drain()
+        elif self._ringer and self._args.may_ring and (served := self._served()):
+            self._ringer.renew(served, self._codec.shared)
+
+    def _served(self) -> WorkloadStatus | None:
+        status = self._session.status
+        served = status.workloads.get(self._args.workload) if status else None
+        return served if served and served.armed else None
+
+    def _deadline_ns(self) -> float:
+        """No result is claimed without knowing it."""
+        args, served = self._args, self._served()
+        most_ms = (served.deadline_ms if served else None) or 0
+        return args.sent_ns + 1e6 * min(most_ms, args.deadline_ms or math.inf)
 
     async def set_last_will(self) -> None:
         """Before a stream is sent, so that it is cancelled if this process dies."""

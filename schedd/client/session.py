@@ -8,10 +8,12 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from schedd.client.doorbells import Doorbell, Ringer
 from schedd.client.results import Unavailable
-from schedd.client.transports import Transport
+from schedd.client.transports import Transport, UnixTransport
 from schedd.compat import Self, timeout
 from schedd.protocol import pools, topics
+from schedd.protocol.doorbell import doorbell_topic
 from schedd.protocol.json_encoding import is_part
 from schedd.protocol.messages import Bytes
 from schedd.protocol.status import Status
@@ -21,6 +23,7 @@ Reply: TypeAlias = tuple[str, Bytes]  # an encoding and a payload
 _MAX_UNREAD_BYTES = 64 * 1024 * 1024
 _SHORT_JOB_MS = 2
 _POLL_SPARE_MS = 0.5
+_SPINS = range(200)  # some 20 us, between turns of the loop
 
 
 class Inbox:
@@ -70,15 +73,18 @@ class Session:
         self,
         transport: Transport,
         node: str,
+        name: str,
         token: str,
         window: int,
         on_status: Callable[[Status], None],
         on_reply: Callable[[JobId], None] | None,
     ) -> None:
         """`token` starts the id of each of its jobs."""
-        self._on_status, self._on_reply, self._token = on_status, on_reply, token
+        self._on_status, self.on_reply, self._token = on_status, on_reply, token
         self.transport, self.node, self.window = transport, node, window
+        self._name = name
         self.inboxes: dict[str, Inbox] = {}
+        self.ringers: dict[str, Ringer] = {}  # for the workloads that have been armed
         self.status: Status | None = None
         self.serving = False  # a daemon is there that answers
         self.poll_s: dict[str, float] = {}  # how soon a short job on a GPU is back
@@ -108,6 +114,8 @@ class Session:
         for inbox in self.inboxes.values():
             self._cancel(inbox.job)
         self._closed = True
+        for ringer in self.ringers.values():
+            ringer.close()
         if self.started:
             await self.transport.close()
             self._update()
@@ -135,16 +143,35 @@ class Session:
     async def send(self, topic: str, payload: Bytes, give_up: float) -> bool:
         return self.transport.send(topic, payload)
 
-    async def wait(self, inbox: Inbox, give_up: float, poll_s: float) -> None:
-        loop, now = asyncio.get_running_loop(), time.monotonic()
+    async def wait(
+        self, inbox: Inbox, give_up: float, poll_s: float, doorbell: Doorbell | None = None
+    ) -> None:
+        # Waking a process can take longer than all else that schedd does. Other tasks run on.
+        sleep_from = time.monotonic() + poll_s
+        while time.monotonic() < sleep_from:
+            if inbox.ready or (doorbell and doorbell.is_done_within(_SPINS)):
+                return
+            await asyncio.sleep(0)
+        if inbox.ready or (doorbell and doorbell.is_done()):
+            return
+        loop = asyncio.get_running_loop()
         waiter = inbox.waiter = loop.create_future()
-        timer = loop.call_later(give_up - now, inbox.fail, TimeoutError())
-        if poll_s:
-            _busy_poll(waiter, now + poll_s)
+        timer = loop.call_later(give_up - time.monotonic(), inbox.fail, TimeoutError())
+
+        def on_wake(doorbell: Doorbell) -> None:
+            if not doorbell.drain():
+                loop.remove_reader(wake)
+            if doorbell.is_done() and not waiter.done():
+                waiter.set_result(None)
+
+        if doorbell:
+            loop.add_reader(wake := doorbell.wake.fileno(), on_wake, doorbell)
         try:
             await waiter
         finally:
             timer.cancel()
+            if doorbell:
+                loop.remove_reader(wake)
 
     def release(self, abandoned: JobId | None) -> None:
         if abandoned:
@@ -165,8 +192,8 @@ class Session:
             case [_, _, _, workload, client, job, encoding]:
                 if inbox := inboxes.get(job):
                     inbox.put((encoding, payload))
-                if self._on_reply and job.startswith(self._token) and not is_part(payload):
-                    self._on_reply(JobId(workload, client, job))
+                if self.on_reply and job.startswith(self._token) and not is_part(payload):
+                    self.on_reply(JobId(workload, client, job))
             case [_, _, "status", *_]:
                 return False
         return True
@@ -219,8 +246,15 @@ class Session:
         self.status = pools.merged(self._members.values()) if self.pooled else own
         if self.status:
             self.poll_s = _poll_times(self.status) if self.transport.is_local else {}
+            self._add_ringers(self.status)
             self._on_status(self.status)
         self._update()
+
+    def _add_ringers(self, status: Status) -> None:
+        for name, workload in status.workloads.items():
+            if workload.armed and isinstance(self.transport, UnixTransport):
+                topic = doorbell_topic(self.node, name, self._name)
+                self.ringers.setdefault(name, Ringer(self.transport.connect, topic))
 
     def _fail_unconfirmed(self) -> None:
         for job in self._unconfirmed.popleft() & self.inboxes.keys():
@@ -251,12 +285,6 @@ class Session:
             return self.transport.silence
         advice = self.transport.advice if self.serving else ""
         return f"node {self.node!r} is {self.status.state}{advice}"
-
-
-def _busy_poll(waiter: asyncio.Future[None], until: float) -> None:
-    """Waking a process can take longer than all else that schedd does. Other tasks run on."""
-    if not waiter.done() and time.monotonic() < until:
-        waiter.get_loop().call_soon(_busy_poll, waiter, until)
 
 
 def _poll_times(status: Status) -> dict[str, float]:

@@ -69,12 +69,18 @@ class SharedTensors:
             memory = _mapping_of(array)
             if check and memory is not None and not memory.segment.exists:
                 memory.owner = None
-            if memory is not None and memory.owner is self and array.flags.c_contiguous:
+            if memory is not None and (place := self.place_of(array)):
                 memory.segment.share_with(self._group)
-                whole = array.nbytes == len(memory)
-                offset = 0 if whole else array.ctypes.data - memory.address
-                handles[name] = ShmTensor.of(array, memory.segment.name, offset, stable=True)
+                handles[name] = ShmTensor.of(array, *place, stable=True)
         return handles
+
+    def place_of(self, array: Array) -> tuple[str, int] | None:
+        """The segment and the offset that its handle would have, if it would get one."""
+        memory = _mapping_of(array)
+        if memory is None or memory.owner is not self or not array.flags.c_contiguous:
+            return None
+        whole = array.nbytes == len(memory)
+        return memory.segment.name, 0 if whole else array.ctypes.data - memory.address
 
     def all_exist(self, inputs: Inputs) -> bool:
         mappings = (_mapping_of(each) for each in inputs.values() if not isinstance(each, bytes))

@@ -52,6 +52,8 @@ class WorkloadStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     outputs: dict[str, TensorSpec] = {}  # as they were for the largest trial inputs
     stateful: bool = False
     streams: bool = False
+    armed: bool = False  # a client on the socket can start its jobs by a doorbell
+    not_armed: str | None = None  # why not, if it is a critical model
     execution: Execution | None = None
     worker_pid: int | None = None
     problem: str | None = None

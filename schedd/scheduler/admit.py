@@ -21,7 +21,7 @@ def enqueue(workload: Workload, job: Job, others: RunQueue, now_ns: int) -> Fail
         ingress_ms = (job.transit_ms or 0) + (now_ns - job.ticket.arrived_ns) / 1e6
         waiting.arrivals.add(("mqtt" if job.connection is None else "socket", ingress_ms))
     older = waiting.newest_from(job.id.client) if config.queue == "latest" else None
-    if job.ticket.has_deadline and not reservation.runs_late:
+    if job.ticket.has_deadline and not (reservation.runs_late or job.began_ns):
         replaced_ns = workload.backlog_per_job_ns if older else 0
         wait_ns = max(0, others.wait_ns(workload, now_ns) - replaced_ns)
         if wait_ns + workload.fastest_ns > (left_ns := job.ticket.deadline_ns - now_ns):

@@ -13,6 +13,7 @@ from schedd.protocol.journal import PIPELINE_STEP
 from schedd.protocol.messages import Failure, Reason, Success
 from schedd.scheduler import events as e
 from schedd.scheduler.admit import enqueue
+from schedd.scheduler.arming import Arming
 from schedd.scheduler.bandwidth import Regulator, TokenBucket
 from schedd.scheduler.changeover import Changeover, may_leave
 from schedd.scheduler.executor import Executor, Launch
@@ -36,6 +37,7 @@ class Scheduler:
         self._queue = RunQueue()
         self._reserved: list[Workload] = []
         self._predictor = Predictor()
+        self._arming = Arming()
         self._regulator = Regulator()
         self._buckets: dict[object, TokenBucket] = {}  # by their limits' owners
         self._changeover: Changeover | None = None
@@ -60,6 +62,7 @@ class Scheduler:
             e.PartMade: self._on_part_made,
             e.Finished: self._on_finished,
             e.Answered: lambda event: self._end(event.workload, event.run_ns),
+            e.Claimed: self._on_claimed,
             e.StepSettled: self._on_step_settled,
             e.Cancelled: self._on_cancelled,
             e.Expired: self._on_expired,
@@ -80,6 +83,7 @@ class Scheduler:
     # Workloads come and go.
 
     def _on_configured(self, event: e.Configured) -> None:
+        self._actions += self._arming.disarm()
         # A partition that has gone keeps its policy, for the jobs that are still draining from it.
         self._set_policies(event, event.supply.capacities)
         if event.reservations:
@@ -122,6 +126,7 @@ class Scheduler:
 
     def _on_draining(self, event: e.Draining) -> None:
         event.workload.draining_because = event.reason
+        self._rearm(event.workload)
 
     def _on_detached(self, event: e.Detached) -> None:
         workload, failure = event.workload, event.failure
@@ -139,6 +144,7 @@ class Scheduler:
                 job.batch = ()  # which holds the job itself
         workload.running = None
         self._queue.remove(workload)
+        self._arming.forget(workload)
         self._actions += self._predictor.forget(workload)
         self._replan()
 
@@ -146,6 +152,7 @@ class Scheduler:
 
     def _on_switched(self, event: e.Switched) -> None:
         assert self._changeover is None
+        self._actions += self._arming.disarm()
         self._changeover = changeover = Changeover(event, self._queue.policies, self._now)
         self._actions.append(e.SetTimer(Changeover, changeover.give_up_ns, _REPLAN.event))
         for workload, reservation in event.reservations.items():
@@ -204,8 +211,11 @@ class Scheduler:
         if isinstance(entered, Failure):
             self._answer(workload, job, entered)
             self._drop_header(workload)
+            self._rearm(workload)  # it may have cost another client its state
             return
         job.move("queue", self._now)
+        self._arming.note(workload, job)
+        workload.counters.armed += job.began_ns is not None
         if entered:
             self._answer(workload, entered, _SUPERSEDED)
         if is_next := workload.waiting.head is job:
@@ -214,6 +224,8 @@ class Scheduler:
             self._actions.append(e.Prefetch(workload.executor, job))
         if workload.critical:
             self._dispatch()
+            if job.started_ns is None:
+                job.began_ns = None  # it has been held back since
             self._actions.append(e.Post(e.Queued(workload, job)))
             return
         if is_next and not workload.running:  # else no head job has changed
@@ -223,7 +235,7 @@ class Scheduler:
     def _on_queued(self, event: e.Queued) -> None:
         workload, job = event.workload, event.job
         if self._outranks_background(workload) and not job.is_profiling:
-            self._actions += self._predictor.on_job(workload, job.id.client, job.ticket.arrived_ns)
+            self._actions += self._predictor.on_job(workload, job)
         self._replan()
         self._watch_deadline(workload, job)
 
@@ -237,11 +249,12 @@ class Scheduler:
         executor, now, model = workload.executor, self._now, workload.model
         assert executor is not None
         self._cancel_prewakes(but=executor)
+        self._arming.started(workload)
         workload.account(now)
         batch = workload.next_batch(now)
         for each in batch:
             workload.waiting.remove(each, workload.reservation)
-            self._move(workload, each, "start")
+            self._move(workload, each, "start", each.began_ns)
         job = workload.running = batch[0]
         job.batch, job.pausable = batch, workload.pausable
         job.variant = model.batches.index(len(batch)) if len(batch) > 1 else job.request.variant
@@ -362,12 +375,22 @@ class Scheduler:
             return loss
         return Success(result, job.timing(self._now, late=late))
 
+    def _on_claimed(self, event: e.Claimed) -> None:
+        self.journal.append((self._now, "ok", event.workload.name, event.job))
+        state = event.permit.state
+        if state and state.steps == event.permit.steps and not state.pending:
+            state.pending = state.steps + 1
+            state.settle(sent=True)
+            self._rearm(event.workload)
+
     def _on_step_settled(self, event: e.StepSettled) -> None:
         state, running = event.job.state, event.workload.running
         assert state is not None
         state.settle(event.sent)
         if running and running is not event.job and running.state is state:
             self._launch(event.workload, running)
+        elif not running:
+            self._rearm(event.workload)
 
     def _on_cancelled(self, event: e.Cancelled) -> None:
         workload, running = event.workload, event.workload.running
@@ -411,9 +434,15 @@ class Scheduler:
             late = outcome.timing.late
             self.journal.append((self._now, "late" if late else "ok", workload.name, job.id))
 
-    def _move(self, workload: Workload, job: Job, move: DeviceMove) -> None:
-        job.move(move, self._now)
-        self.journal.append((self._now, move, workload.name, job.id))
+    def _move(
+        self, workload: Workload, job: Job, move: DeviceMove, at_ns: int | None = None
+    ) -> None:
+        job.move(move, at_ns or self._now)
+        self.journal.append((at_ns or self._now, move, workload.name, job.id))
+
+    def _rearm(self, workload: Workload) -> None:
+        self._actions += self._arming.disarm([workload])
+        self._actions += self._arming.update(self._queue, allowed=not self._changeover)
 
     # Preemption ahead of a critical job.
 
@@ -438,7 +467,11 @@ class Scheduler:
             self._actions.append(e.SetTimer(source, source.preempt_ns, preempt, "poll"))
             self._prewake(source, None)
             in_time = self._now < source.preempt_ns - _WARMING_NS
-            if in_time and not any(workload.critical for workload in self._queue.active):
+            if (
+                in_time
+                and not source.rings
+                and not any(workload.critical for workload in self._queue.active)
+            ):
                 self._actions.append(e.WarmCaches())
         elif event.stage == "preempt":
             self._preempt_for(source)
@@ -521,6 +554,7 @@ class Scheduler:
                 self._set_paused(workload, False)
             if not workload.critical:
                 self._predictor.note_background(workload, workload.partition, now)
+        self._actions += self._arming.update(queue, allowed=not self._changeover)
         return chosen, wake_ns
 
     def _drop_hopeless(self, chosen: list[Workload]) -> bool:

@@ -36,6 +36,7 @@ class Driver:
         self._quiet_since_ns: int | None = None
         self._performers: dict[type[e.Action], Callable[[Any], object]] = {
             e.Start: lambda a: a.executor.start(a.launch),
+            e.Arm: lambda a: a.executor.arm(a.permits),
             e.SetPaused: lambda a: a.executor.set_paused(a.paused),
             e.StopStream: lambda a: a.executor.stop_stream(),
             e.Prefetch: lambda a: a.executor.prefetch(a.job),

@@ -9,7 +9,7 @@ from schedd.config import Config
 from schedd.protocol.messages import Failure
 from schedd.protocol.topics import JobId
 from schedd.scheduler.clock import Mode
-from schedd.scheduler.executor import Executor, Launch
+from schedd.scheduler.executor import Executor, Launch, Permit
 from schedd.scheduler.job import Job, Outcome
 from schedd.scheduler.reservation import Reservation
 from schedd.scheduler.workload import ModelInfo, Workload
@@ -114,6 +114,14 @@ class Finished(Event):
     steps_ns: Mapping[str, int] = {}  # how long each of a pipeline's steps took, in order
 
 
+class Claimed(Event):
+    """Its client had the result from the worker in time, whatever the scheduler made of it."""
+
+    workload: Workload
+    job: JobId
+    permit: Permit
+
+
 class StepSettled(Event):
     """A step's result has been sent, which commits it, or could not be."""
 
@@ -164,6 +172,11 @@ class Action(Struct):
 class Start(Action):
     executor: Executor
     launch: Launch
+
+
+class Arm(Action):
+    executor: Executor
+    permits: Mapping[object, Permit]  # by doorbell; none disarms
 
 
 class SetPaused(Action):

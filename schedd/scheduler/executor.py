@@ -1,10 +1,11 @@
 """What the driver asks of whatever runs a workload's jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from schedd.scheduler.job import Job
+from schedd.scheduler.sequences import State
 
 
 class Launch(Struct):
@@ -15,11 +16,24 @@ class Launch(Struct):
     write_state: int | None
 
 
+class Permit(Struct):
+    """How a client's next job would be started, if it came now."""
+
+    due_ns: float  # before this it is ahead of its rate
+    pausable: bool
+    busy_poll: bool
+    state: State | None
+    steps: int  # that the state has taken
+
+
 class Executor:
     """Runs one batch at a time, and posts `Finished`. This one does nothing, which suits holds."""
 
     def start(self, launch: Launch) -> None:
         pass
+
+    def arm(self, permits: Mapping[object, Permit]) -> None:
+        """One job, by one of these doorbells, may start unasked. None may after a `start`."""
 
     def set_paused(self, paused: bool) -> None:
         pass

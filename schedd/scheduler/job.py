@@ -46,6 +46,9 @@ class Job(Struct, eq=False):
     transit_ms: float | None = None
     connection: object = None  # its sender's, if `Disconnected` will tell when that ends
     is_profiling: bool = False  # it has no state, and of a stream it makes one part
+    doorbell: object = None  # that its client rang for it
+    rung: object = None  # what its executor knows of that ring
+    began_ns: int | None = None  # if an armed worker has started it already
 
     phase: str = "new"
     number: int = 0  # no other job of its workload has it

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from schedd.scheduler.events import Action, BusyPoll, CancelTimer, Event, SetTimer
+from schedd.scheduler.job import Job
 from schedd.scheduler.period import PeriodEstimator
 from schedd.scheduler.workload import Workload
 
@@ -31,6 +32,7 @@ class Source:
     workload: Workload
     period: PeriodEstimator | None  # None for a job whose header has been seen
     misses: int = 0
+    rings: bool = False  # its jobs come by a doorbell, with the daemon off their path
     preempt_ns: float = 0
     spin_ns: float | None = None  # by when the background will have stopped
     until_ns: float = 0
@@ -71,13 +73,14 @@ class Predictor:
         missed = Predicted(source, "missed")
         return [SetTimer(source, source.until_ns, missed, "exact" if source.period else "coarse")]
 
-    def on_job(self, workload: Workload, client: str, arrived_ns: int) -> list[Action]:
+    def on_job(self, workload: Workload, job: Job) -> list[Action]:
+        client, arrived_ns = job.id.client, job.ticket.arrived_ns
         config, sources = workload.reservation.config, self._sources.setdefault(workload, {})
         assert config.rate_hz is not None
         source = sources.pop(client, None) or Source(
             workload, PeriodEstimator(1e9 / config.rate_hz)
         )
-        sources[client], source.misses = source, 0
+        sources[client], source.misses, source.rings = source, 0, bool(job.doorbell)
         workload.counters.predicted += source in self.expected
         actions = self.drop_header(workload) + self._settle(source)
         if len(sources) > config.sources:

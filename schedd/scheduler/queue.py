@@ -55,6 +55,11 @@ class JobQueue:
         source = self._sources.get(client)
         return next(reversed(source.jobs.values()), None) if source else None
 
+    def next_due_ns(self, client: str, reservation: Reservation) -> float | None:
+        """From when its next job would be released as it arrives. None if it is no source."""
+        source = self._sources.get(client)
+        return source.next_ns - reservation.lead_ns if source else None
+
     def add(self, job: Job, reservation: Reservation, typical_ns: int) -> Failure | None:
         """Queues the job, or says why not."""
         config, now_ns = reservation.config, job.ticket.arrived_ns

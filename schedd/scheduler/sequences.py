@@ -76,6 +76,11 @@ class StateSlots:
         self._held.move_to_end(owner)
         return self._held[owner]
 
+    def ready(self, client: str, options: Options) -> State | None:
+        """The state that the client's next step would simply go on from."""
+        state = self._held.get(_Owner(client, options.session, options.inherit))
+        return state if state and state.steps and not (state.loss or state.pending) else None
+
     def disconnect(self, connection: object) -> None:
         for state in self._held.values():
             if state.connection is connection:

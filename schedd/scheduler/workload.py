@@ -41,6 +41,7 @@ class ModelInfo:
     can_pause: bool = False
     blocking_ms: float | None = None
     may_busy_poll: bool = False
+    not_armed: str | None = None  # why its worker never is
     execution: Execution | None = None
     profile: Profile | None = None  # without times
     worker_pid: int | None = None
@@ -55,6 +56,7 @@ class Counters:
     parts: int = 0
     predicted: int = 0  # jobs that found the background already preempted
     mispredicted: int = 0  # times that it was preempted and no job came
+    armed: int = 0  # jobs that its worker started by itself
     overruns: int = 0  # of holds
     run_ns: int = 0  # the device time of a program under `schedd exec`
     steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # a pipeline's runs and ns
@@ -155,7 +157,7 @@ class Workload:
     def can_finish(self, job: Job, now_ns: int) -> bool:
         deadline_ns = job.ticket.deadline_ns
         in_time = deadline_ns == math.inf or now_ns + self.fastest_ns <= deadline_ns
-        return in_time or self.reservation.runs_late
+        return in_time or self.reservation.runs_late or job.began_ns is not None
 
     def next_batch(self, now_ns: int) -> list[Job]:
         """The head job, in the largest batch that the waiting jobs fill."""

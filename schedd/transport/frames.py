@@ -101,7 +101,7 @@ class FrameReader:
         raise ConnectionResetError(*_ENDED)
 
     def _recv_first(self, size: int) -> bytes:
-        data, self.descriptors, *_ = socket.recv_fds(self._socket, size, 1)
+        data, self.descriptors, *_ = socket.recv_fds(self._socket, size, 2)
         self._recv = self._socket.recv
         return data
 
@@ -202,9 +202,13 @@ class Connection:
         return len(self._outbox) // 2
 
     @property
-    def descriptor(self) -> int | None:
-        """One that came with the first frame. It is closed with the connection."""
-        return next(iter(self._reader.descriptors), None)
+    def descriptors(self) -> list[int]:
+        """Those that came with the first frame. They are closed with the connection."""
+        return self._reader.descriptors
+
+    def close_descriptors(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
     def send(self, topic: str, payload: Payload) -> None:
         """Writes at once if it can. A closed connection drops it."""
@@ -252,8 +256,7 @@ class Connection:
             self._loop.call_soon(self._after_close)
 
     def _after_close(self) -> None:
-        for descriptor in self._reader.descriptors:
-            os.close(descriptor)
+        self.close_descriptors()
         del self._reader  # with any payload that came in part
         self._on_close()
 

@@ -69,6 +69,7 @@ class Inference:
         profile = profile_of(runner, worst, footprints[slowest], results, model.gpu_bytes)
         moved = [off_chip_bytes(each.accesses, runner.cache_bytes) for each in footprints]
         quickest_ms = min(each.run_ms - v.model.intake.ms for v, each in prepared.items())
+        has_text = any(s.is_text for s in (*sent.inputs.values(), *model.outputs.values()))
         self.ready = Ready(
             sent,
             variants[0].outputs,
@@ -80,6 +81,21 @@ class Inference:
             overlaps=self._stager.overlaps,
             inner_state=inner.names,
             run_ms=(quickest_ms, worst.run_ms) if len(variants) > 1 else (0, 0),
+            not_armed="it takes or gives text" if has_text else None,
+        )
+        self._usual_results = self._slot.outputs(self.ready.outputs)
+
+    def variant(self, number: int) -> Variant:
+        return self._variants[number]
+
+    def results(self, done: Done) -> Arrays | None:
+        """None unless they have the shapes that `Ready` said."""
+        if done.outputs not in (None, self.ready.outputs):
+            return None
+        return (
+            self._slot.spilled(done.outputs)
+            if done.outputs and done.spilled
+            else self._usual_results
         )
 
     def trial_inputs(self, number: int) -> Arrays:

@@ -6,7 +6,6 @@ import logging
 import math
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -19,10 +18,23 @@ from schedd.protocol.messages import BadInput, BufferRef
 from schedd.runtimes.base import Generative, Model
 from schedd.transport.spool import Spool
 from schedd.worker import messages
+from schedd.worker.doorbells import Doorbells, Taken
 from schedd.worker.files.model_files import FileChanged, ModelFiles
 from schedd.worker.inference import Inference
 from schedd.worker.loading import load_model
-from schedd.worker.messages import Done, Failed, GatesBroken, Load, Prewake, Ready, Run, Stage, Warm
+from schedd.worker.messages import (
+    Done,
+    Failed,
+    GatesBroken,
+    Load,
+    OpenDoorbell,
+    Prewake,
+    Ready,
+    Run,
+    Stage,
+    Took,
+    Warm,
+)
 from schedd.worker.pipeline.model import load_pipeline
 from schedd.worker.runner import GatesUnusable, Runner
 from schedd.worker.shapes import signature_of
@@ -33,6 +45,7 @@ from schedd.worker.unwarmed import Unwarmed
 log = logging.getLogger(__name__)
 _SM_LIMITED_FROM_MS = 0.5  # of blocking
 _SWEEP_S = 5
+_ANCILLARY_BYTES = socket.CMSG_SPACE(8)  # for two descriptors
 _STAGE_POLL_S = 200e-6
 
 
@@ -49,12 +62,10 @@ class ModelInstance:
     ) -> None:
         self._channel = socket.socket(fileno=channel)
         self._channel.setblocking(True)
-        self._channel.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _SWEEP_S, 0)
-        )
         self._sweep_at = math.inf
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
+        self._doorbells = Doorbells(slot, self._poll)
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self._slot_descriptor = slot
         self._new_runner = new_runner
@@ -65,6 +76,8 @@ class ModelInstance:
     def serve(self) -> None:
         """Until the daemon hangs up."""
         while True:
+            while not self._has_command(_SWEEP_S):
+                self._sweep_segments()
             match command := self._receive():
                 case Run():
                     self._run(command)
@@ -73,31 +86,46 @@ class ModelInstance:
                 case Load() | Warm():
                     self._send(self._start(command))
 
-    def _run(self, run: Run) -> None:
-        self.busy = True
+    def _has_command(self, within_s: float) -> bool:
+        """Meanwhile it runs a job that a client has rung for."""
+        ready = self._poll.poll(within_s * 1e3)
+        if taken := self._doorbells.take():
+            if taken.run:
+                self._run(taken.run, taken)
+            else:
+                self._send(Took(None, 0))
+            return False
+        return bool(ready) and self._doorbells.drain([each for each, _ in ready])
+
+    def _run(self, run: Run, taken: Taken | None = None) -> None:
+        self.busy, ended_ns = True, 0
+        done: Done | Failed
         try:
             if run.trial:
                 run = self._with_trial_inputs(run)
             else:
                 self._trial = None
+            if run.key and isinstance(self._service, Inference):
+                self._doorbells.learn(run, self._service)
             done = self._service.launch(run)
-            answer = messages.encode(done)  # while the device works
             self.words.set(ControlWords.EXPECTING, False)
             if self._service.ready.overlaps and not run.spin:
                 self._stage_the_next()
             self._runner.wait(spin=run.spin)
-            if self._load.source.steps:
-                steps_ns = cast("Model", self._model).steps_ns()
-                answer = messages.encode(replace(done, steps_ns=steps_ns))
             self._files.check()
+            if taken and isinstance(self._service, Inference):
+                ended_ns = time.monotonic_ns()
+                if (results := self._service.results(done)) is not None:
+                    self._doorbells.deliver(taken, results, ended_ns)
+            if self._load.source.steps:
+                done = replace(done, steps_ns=cast("Model", self._model).steps_ns())
         except Exception as error:
             self.words.set(ControlWords.EXPECTING, False)
             bad_input = isinstance(error, BadInput)
-            answer = messages.encode(
-                Failed(_describe(error), not self._runner.recover(), bad_input)
-            )
+            done = Failed(_describe(error), not self._runner.recover(), bad_input)
         self.busy = False
-        self._channel.send(answer)
+        is_fatal = isinstance(done, Failed) and done.fatal
+        self._send(Took(done, ended_ns) if taken and not is_fatal else done)
         self._runner.when_idle()
         self._sweep_segments()
 
@@ -128,7 +156,7 @@ class ModelInstance:
 
     def _prewake(self, command: Prewake) -> None:
         spin_at_ns = command.spin_at_ns
-        while not self._poll.poll(0) and self.words.is_set(ControlWords.EXPECTING):
+        while not self._has_command(0) and self.words.is_set(ControlWords.EXPECTING):
             now_ns = time.monotonic_ns()
             if now_ns > command.until_ns:
                 return
@@ -192,15 +220,17 @@ class ModelInstance:
         self._runner.when_loaded()
 
     def _receive(self) -> messages.Command:
-        while True:
-            try:
-                size = self._channel.recv_into(self._packet)
-                break
-            except BlockingIOError:
-                self._sweep_segments()
+        size, ancillary, *_ = self._channel.recvmsg_into(
+            [self._packet], _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC
+        )
         if not size:
             raise ConnectionResetError
-        return messages.decode_command(self._packet[:size])
+        command = messages.decode_command(self._packet[:size])
+        if isinstance(command, OpenDoorbell) and ancillary:
+            assert isinstance(self._service, Inference)
+            descriptors = memoryview(ancillary[0][-1]).cast("i")
+            self._doorbells.open(command.row, descriptors, self._service)
+        return command
 
     def _send(self, answer: messages.Answer) -> None:
         self._channel.send(messages.encode(answer))

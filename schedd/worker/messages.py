@@ -1,7 +1,8 @@
 """What daemon and worker say to each other, on one socket per workload.
 
 The daemon sends `Load`, then `Warm`, then any number of `Run`. Each gets one answer, which for a
-stream comes after its `Part`s. `Prewake` and `Stage` are hints, and get none.
+stream comes after its `Part`s. `Prewake`, `Stage` and `OpenDoorbell` are hints, and get none. A job
+that an armed worker starts by itself is answered with `Took`.
 """
 
 from typing import TypeAlias
@@ -65,6 +66,21 @@ class Stage(_Message):
     shared_inputs: dict[str, BufferRef]
 
 
+class OpenDoorbell(_Message):
+    """With the descriptors of its page and its socket."""
+
+    row: int
+
+
+class Key(msgspec.Struct, array_like=True):
+    """The ring of a doorbell that stands for this job, and may start it again."""
+
+    row: int
+    key: int
+    in_place: list[str]  # the inputs that lie in the client's segments
+    in_page: list[str]
+
+
 class Run(_Message):
     number: int
     variant: int
@@ -76,6 +92,7 @@ class Run(_Message):
     params: bytes | None  # None while it is profiled
     seed: int | None = None
     trial: bool = False  # it is profiled, so the worker gives it inputs
+    key: Key | None = None
 
 
 class Part(_Message):
@@ -102,6 +119,7 @@ class Ready(_Message):
     run_ms: tuple[float, float] = (0, 0)  # of its quickest and slowest shapes, if it has several
     new_size_ms: float = 0  # what the first run at a size adds, if none is warmed
     longest_part_ms: float = 0  # of a stream's worst case, for the hang limit
+    not_armed: str | None = "it streams, or has too many shapes to warm"  # why it never is
 
 
 class Failed(_Message):
@@ -110,14 +128,19 @@ class Failed(_Message):
     bad_input: bool = False
 
 
+class Took(_Message):
+    answer: Done | Failed | None  # None if it did not run after all
+    ended_ns: int
+
+
 class GatesBroken(_Message):
     """The self-test failed. It may have left a stream stuck, so the process must be replaced."""
 
     detail: str
 
 
-Command: TypeAlias = Load | Warm | Prewake | Stage | Run
-Answer: TypeAlias = Part | Done | Ready | Failed | GatesBroken
+Command: TypeAlias = Load | Warm | Prewake | Stage | OpenDoorbell | Run
+Answer: TypeAlias = Part | Done | Ready | Failed | Took | GatesBroken
 
 encode = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder[Command](Command).decode

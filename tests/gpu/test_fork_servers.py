@@ -1,11 +1,13 @@
 """CUDA builds of the frameworks can be imported before a fork, and CUDA set up after it."""
 
+import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from schedd.daemon.workers.specs import _NO_ARROW_THREAD
 from schedd.devices.users import has_context
 from tests.daemon.workers.test_fork_servers import SERVER, TELLING
 from tests.daemon.workers.test_supervision import workers_of
@@ -37,5 +39,8 @@ os.wait()
 """
     modules = ["schedd.worker.cuda.runner", "torchvision", "transformers.modeling_utils"]
     modules += [f"schedd.runtimes.{name}.runtime" for name in ("pytorch", "huggingface", "onnx")]
-    said = subprocess.check_output([sys.executable, "-uc", code, *modules], text=True, timeout=200)
+    command = [sys.executable, "-uc", code, *modules]
+    said = subprocess.check_output(
+        command, env=os.environ | _NO_ARROW_THREAD, text=True, timeout=200
+    )
     assert said.splitlines()[-2:] == [f"({len(modules)}, None)", "1.0"]

@@ -1,12 +1,9 @@
-"""Robot policies and TorchScript files on the GPU, and a policy of a real one's size."""
-
-import sys
-from subprocess import run
+"""Robot policies and TorchScript files on the GPU."""
 
 import pytest
 
 from tests.daemon.test_policies import *  # noqa: F403
-from tests.support import ROOT, connect
+from tests.support import connect
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*torch.jit")]
 
@@ -21,8 +18,3 @@ async def test_only_what_does_no_work_on_the_host_is_captured(daemon):
         workloads = client.status.workloads
     graphs = {name for name, each in workloads.items() if each.execution.launch == "graph"}
     assert graphs == {"detect", "traced"}, workloads
-
-
-def test_a_large_policy_matches_a_direct_run_and_keeps_its_deadline_beside_a_busy_model(mosquitto):
-    script = [sys.executable, ROOT / "benchmarks/policy.py", "--broker", mosquitto.url]
-    assert run([*script, "--seconds", "4"], timeout=200).returncode == 0

@@ -40,7 +40,7 @@ class Attachment:
                 self._programs.update(self._program, report)
             else:
                 self._by_signal = not report.device
-                name, page = self._name(), _page_of(self._connection.descriptor)
+                name, page = self._name(), _page_of(self._connection.descriptors)
                 self._program = self._programs.attach(name, page, report, self._on_gate)
         except BadInput as error:
             self._refuse(str(error))
@@ -70,13 +70,13 @@ class Attachment:
         self._connection.close()
 
 
-def _page_of(descriptor: int | None) -> Page:
+def _page_of(descriptors: list[int]) -> Page:
     """Memory that could shrink, or a file that had to be read, would crash or stall the daemon."""
     expected = f"expected the first report to bring a memfd of {SIZE} bytes that cannot shrink"
     try:
         if (
-            descriptor is not None
-            and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            descriptors
+            and fcntl.fcntl(descriptor := descriptors[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
             and os.fstat(descriptor).st_size == SIZE
         ):
             return Page(descriptor)

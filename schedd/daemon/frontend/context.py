@@ -14,6 +14,8 @@ from msgspec import Struct, field
 
 from schedd.daemon.frontend.codec.supervisor import CodecProcess
 from schedd.daemon.frontend.dedup import DedupCache
+from schedd.daemon.workers.doorbells import Rung
+from schedd.protocol.doorbell import Ring
 from schedd.protocol.messages import Options, Request
 from schedd.protocol.topics import JobId
 from schedd.scheduler.clock import Timer
@@ -44,6 +46,7 @@ class Header(Struct):
     address: str  # as its sender wrote it, which a proof of shared memory must quote
     options: Options | None = None  # an image's, whose payload has no place for them
     other_inputs: str = "{}"  # likewise, as JSON
+    ring: Ring | None = None
 
 
 class Origin(Struct, eq=False):
@@ -81,3 +84,4 @@ class RequestContext(Struct, eq=False):
     spool: Spool | None = None
     request: Request | None = None
     parts: int = 0
+    rung: Rung | None = None

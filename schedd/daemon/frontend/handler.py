@@ -26,7 +26,9 @@ from schedd.daemon.frontend.context import (
     RequestContext,
     State,
 )
+from schedd.daemon.frontend.doorbells import DoorbellRegistry
 from schedd.daemon.telemetry.metrics import Metrics
+from schedd.daemon.workers.doorbells import Rung
 from schedd.errors import Undeliverable
 from schedd.policies.base import Ticket
 from schedd.protocol import json_encoding
@@ -63,6 +65,7 @@ class RequestHandler:
         self._codecs = {True: CodecProcess(niceness=0), False: CodecProcess(niceness=10)}
         self._workloads: Mapping[str, Workload] = {}
         self._left_out: Mapping[str, Refusal] = {}
+        self.doorbells = DoorbellRegistry(lambda name: self._workloads.get(name))
         self.closed: Failure | None = Failure("refused", Reason.NOT_READY, "schedd is starting")
 
     @property
@@ -102,12 +105,16 @@ class RequestHandler:
             self.ignore("duplicate")
             return None
         critical = workload is not None and workload.critical
+        rung = header.ring and self.doorbells.hear(origin.uid, header.id, header.ring)
+        if rung and rung.take:
+            now = rung.take.began_ns
         if workload and critical:
             self._driver.post(events.HeaderSeen(workload))
         has_deadline = bool(workload and workload.reservation.traits.deadline_ns)
         context = origin.jobs[header.id] = RequestContext(
             header, origin, now, workload, critical, quota, self._codecs[critical], has_deadline
         )
+        context.rung = rung
         if refusal := self.closed or refusal or self._reserve(context):
             self.refuse(context, refusal)
             return None
@@ -288,6 +295,11 @@ class RequestHandler:
         send_part = functools.partial(self._send_part, context) if workload.model.streams else None
         connection = None if origin.uid is None else origin
         job = Job(context.header.id, ticket, request, respond, send_part, transit_ms, connection)
+        if rung := context.rung:
+            rung.acknowledge()
+            if rung.doorbell.owner.workload is workload:
+                job.doorbell, job.rung = rung.doorbell.key, rung
+                job.began_ns = rung.take.began_ns if rung.take else None
         self._driver.post(events.Arrived(workload, job))
 
     # After the scheduler.
@@ -308,7 +320,18 @@ class RequestHandler:
         if context.state in UNANSWERED:
             self._move(context, "replying")
             settle = outcome.settle if isinstance(outcome, Success) else None
-            replies.send(context, outcome, functools.partial(self._close, context, settle))
+            if context.rung and context.rung.is_claimed():
+                self._close(context, settle, self._as_claimed(context, context.rung, outcome))
+            else:
+                replies.send(context, outcome, functools.partial(self._close, context, settle))
+
+    def _as_claimed(self, context: RequestContext, rung: Rung, outcome: Outcome) -> Success:
+        """Its client has the result, so nothing more is sent or written."""
+        on_time = isinstance(outcome, Success) and not outcome.timing.late
+        if rung.take and not on_time:
+            workload = rung.doorbell.owner.workload
+            self._driver.post(events.Claimed(workload, context.header.id, rung.take.permit))
+        return Success({}, rung.timing())
 
     def _close(
         self, context: RequestContext, settle: Callable[[bool], None] | None, outcome: Outcome
@@ -318,6 +341,8 @@ class RequestHandler:
         del context.origin.jobs[job_id]
         if settle:
             settle(isinstance(outcome, Success))
+        if context.rung:
+            context.rung.settle()
         if isinstance(outcome, Grant) and context.workload:
             context.origin.holds[job_id.workload] = context.workload, job_id
             self._on_hold(job_id.workload, context.origin.pid)

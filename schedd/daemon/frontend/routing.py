@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl
 from schedd.daemon.frontend.context import Header, Origin, RequestContext
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.protocol import topics
+from schedd.protocol.doorbell import RING, Ring
 from schedd.protocol.messages import BadInput, Failure, Options, Reason, options_from_text
 from schedd.transport.frames import Payload
 
@@ -31,12 +32,15 @@ def route(
         publish(topics.result_topic(node, job, encoding), payload)
 
     header = Header(node, job, encoding, size, reply, topic)
-    if encoding.startswith("image?"):
-        header.encoding, query = encoding.split("?", 1)
-        try:
+    try:
+        if encoding.startswith("image?"):
+            header.encoding, query = encoding.split("?", 1)
             header.options, header.other_inputs = _image_query(query)
-        except BadInput as error:
-            refusal = Failure("refused", Reason.BAD_INPUT, str(error))
+        elif RING in encoding:
+            header.encoding, ring = encoding.split(RING, 1)
+            header.ring = Ring.parse(ring)
+    except BadInput as error:
+        refusal = Failure("refused", Reason.BAD_INPUT, str(error))
     return handler.begin(header, origin, refusal)
 
 

@@ -10,6 +10,7 @@ import msgspec
 from schedd.config import Config
 from schedd.daemon.frontend.attachment import Attachment
 from schedd.daemon.frontend.context import Origin, RequestContext
+from schedd.daemon.frontend.doorbells import DoorbellConnection
 from schedd.daemon.frontend.handler import RequestHandler
 from schedd.daemon.frontend.reader import RequestReader, send_within_bounds
 from schedd.daemon.frontend.routing import route
@@ -17,6 +18,7 @@ from schedd.daemon.frontend.switching import OnMode
 from schedd.daemon.frontend.unix_listener import SocketListener
 from schedd.daemon.programs.registry import Programs
 from schedd.protocol import modes, topics
+from schedd.protocol.doorbell import is_doorbell_topic
 from schedd.protocol.messages import Failure, Reason
 from schedd.protocol.programs import is_program_topic
 from schedd.protocol.status import Status
@@ -50,7 +52,7 @@ class ClientConnection:
         self._gone = asyncio.Event()
         self._peer = peer_of(sock)
         self._origin = Origin(self._peer.uid, self._peer.pid)
-        self._attachment: Attachment | None = None
+        self._attachment: Attachment | DoorbellConnection | None = None
         self._is_new = True
         self._status: tuple[str, bytes] | None = None
         self._reader = RequestReader(handler)
@@ -77,7 +79,7 @@ class ClientConnection:
 
     def publish_status(self, status: tuple[str, bytes]) -> None:
         """One that is behind with its reading gets only the latest."""
-        self._status = status
+        self._status = None if isinstance(self._attachment, DoorbellConnection) else status
         if not self.connection.backlog:
             self._send_status()
 
@@ -94,6 +96,10 @@ class ClientConnection:
                     topic, self.connection, self._peer.pid, self._programs
                 )
                 self._reader.head(None)  # so that it yields to critical jobs
+            elif is_doorbell_topic(topic):
+                self._attachment = DoorbellConnection(
+                    topic, self.connection, self._peer.uid, self._handler.doorbells
+                )
         if self._attachment:
             return self._attachment.head(topic, size)
         if modes.is_mode_topic(topic):

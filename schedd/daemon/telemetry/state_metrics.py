@@ -83,6 +83,10 @@ _PER_WORKLOAD: dict[str, tuple[str, _Reading]] = {
         "Clients' states held.",
         lambda _, w: len(w.states) if w.reservation.config.state else None,
     ),
+    "jobs_armed_total": (
+        "Jobs that an armed worker started by itself.",
+        lambda _, w: w.counters.armed if w.reservation.config.critical else None,
+    ),
     "jobs_foreseen_total": (
         "Jobs whose way was cleared before they came.",
         lambda _, w: w.counters.predicted if w.reservation.config.critical else None,

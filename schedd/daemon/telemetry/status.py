@@ -10,6 +10,7 @@ from schedd.admission.supply import Capacity
 from schedd.config import WorkloadConfig
 from schedd.daemon.control.deployment import Deployment
 from schedd.protocol.status import Execution, PartitionStatus, Reload, State, Status, WorkloadStatus
+from schedd.scheduler.arming import why_not_armed
 from schedd.scheduler.workload import Workload
 
 _MOST_UNMANAGED = 32
@@ -133,8 +134,13 @@ def _workload(name: str, deployment: Deployment) -> WorkloadStatus:
         return _program(status, workload)
     predicted_ms = deployment.predicted_ms.get(name)
     unkept = deployment.violations.get(name) or why_no_promise(name, deployment)
+    may_be_armed = config.critical and config.kind == "model"
+    policy = deployment.config.policy_of(workload.partition)
+    not_armed = why_not_armed(workload, policy) if may_be_armed else None
     return replace(
         status,
+        armed=may_be_armed and not not_armed,
+        not_armed=not_armed,
         ready=not workload.unready_because,
         partition=workload.partition,
         run_ms=round(workload.runs.typical_ns / 1e6, 3),

@@ -1,22 +1,37 @@
 """The daemon's end of one workload's socket and slot."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from schedd.daemon.workers.doorbells import Doorbell, Doorbells, Rung
+from schedd.protocol.doorbell import Page
 from schedd.protocol.messages import BorrowedOutputs, Failure, Reason
 from schedd.scheduler import events
 from schedd.scheduler.driver import Driver
-from schedd.scheduler.executor import Executor, Launch
+from schedd.scheduler.executor import Executor, Launch, Permit
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
 from schedd.worker import messages
-from schedd.worker.messages import Answer, Done, Failed, Part, Prewake, Ready, Run, Stage
+from schedd.worker.messages import (
+    Answer,
+    Done,
+    Failed,
+    Key,
+    OpenDoorbell,
+    Part,
+    Prewake,
+    Ready,
+    Run,
+    Stage,
+    Took,
+)
 from schedd.worker.slot import ControlWords, Slot, new_slot_file
 
 _MOST_HINTS = 16
@@ -45,6 +60,11 @@ class WorkerExecutor(Executor):
         self._hints = 0  # sent since the worker last answered
         self._borrowers = 0  # of the outputs, which the next job would overwrite
         self._launch: Launch | None = None
+        self._is_sent = False  # that launch
+        self._doorbells = Doorbells(workload, self.slot_descriptor, self._rearm)
+        self._permits: Mapping[object, Permit] = {}
+        self._adopted: Rung | None = None  # the launch, if the worker has started it itself
+        self._is_held_back = False  # a job that the worker took while it was being disarmed
         self._singly: list[Arrays | Failure] | None = None  # results so far, of a batch that failed
         self._awaited: asyncio.Future[Answer] | None = None
         self._loop = asyncio.get_running_loop()
@@ -63,11 +83,37 @@ class WorkerExecutor(Executor):
         self._by_signal = ready.execution.pausing == "signal"
 
     def start(self, launch: Launch) -> None:
-        self._launch = launch
-        if not self._borrowers:
-            self._run(launch, launch.batch, launch.variant)
+        self._launch, self._is_sent, self._permits = launch, False, {}
+        self._doorbells.withdraw()
+        self._hold_back(False)
+        rung = self._rung_of(job := launch.batch[0])
+        self._adopted = rung if rung and rung.adopt(job.state) else None
+        self._proceed()
+
+    def arm(self, permits: Mapping[object, Permit]) -> None:
+        self._permits = permits
+        if permits:
+            self._rearm()
+        else:
+            self._doorbells.withdraw()
+            take = self._doorbells.running
+            self._hold_back(bool(take and take.permit.pausable and not take.doorbell.closed))
+
+    def open_doorbell(
+        self, page: Page, descriptors: Sequence[int], hang_up: Callable[[], None]
+    ) -> Doorbell | None:
+        if self._hints < _MOST_HINTS and (doorbell := self._doorbells.add(page, hang_up)):
+            self._hints += 1
+            with contextlib.suppress(OSError):  # then the worker takes none of its jobs
+                socket.send_fds(
+                    self._socket, [messages.encode(OpenDoorbell(doorbell.row))], descriptors
+                )
+            return doorbell
+        return None
 
     def set_paused(self, paused: bool) -> None:
+        if paused and self._adopted:  # only the daemon can say for how long, so it will answer
+            self._adopted.is_claimed()
         if self._by_signal:
             self._send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
         else:
@@ -82,7 +128,7 @@ class WorkerExecutor(Executor):
             self._hint(Stage(job.number, job.request.variant, dict(job.request.shared_inputs)))
 
     def prewake(self, spin_at_ns: float | None, until_ns: float) -> None:
-        if self._workload.model.may_busy_poll:
+        if self._workload.model.may_busy_poll and not self._doorbells.running:
             self._words.set(ControlWords.EXPECTING, True)
             self._hint(Prewake(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
 
@@ -91,11 +137,42 @@ class WorkerExecutor(Executor):
 
     def stop_listening(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
+        self._permits = {}
+        self._doorbells.close()
 
     def close(self) -> None:
         self._socket.close()
         self.far_end.close()
         os.close(self.slot_descriptor)
+
+    def _rung_of(self, job: Job) -> Rung | None:
+        rung = job.rung
+        return rung if isinstance(rung, Rung) and rung.doorbell.owner is self._doorbells else None
+
+    def _proceed(self) -> None:
+        """With the launch, once nothing else uses the slot."""
+        launch, take = self._launch, self._adopted.take if self._adopted else None
+        if launch is None:
+            self._rearm()
+        elif self._is_sent or self._borrowers or self._doorbells.running:
+            pass
+        elif take and take.result is not None:
+            self._end(take.steps_ns, take.result)
+        else:
+            self._is_sent, self._adopted = True, None
+            self._run(launch, launch.batch, launch.variant)
+
+    def _rearm(self) -> None:
+        take = self._doorbells.running
+        if self._permits or (take and take.doorbell.closed):
+            self._hold_back(False)
+        if self._permits and not self._borrowers:
+            self._doorbells.offer(self._permits)
+
+    def _hold_back(self, held: bool) -> None:
+        if held != self._is_held_back:
+            self._is_held_back = held
+            self.set_paused(held)
 
     def _run(self, launch: Launch, jobs: Sequence[Job], variant: int) -> None:
         assert self._slot is not None
@@ -116,6 +193,13 @@ class WorkerExecutor(Executor):
             job.request.options.seed,
             job.is_profiling,
         )
+        if (rung := self._rung_of(job)) and not rung.doorbell.closed:
+            ring, names = rung.ring, workload.model.signature.inputs
+            in_place, in_page = (
+                [name for bit, name in enumerate(names) if bits >> bit & 1]
+                for bits in (ring.in_place, ring.in_page)
+            )
+            command.key = Key(rung.doorbell.row, ring.key, in_place, in_page)
         self._send(command)
 
     def _hint(self, command: Prewake | Stage) -> None:
@@ -152,32 +236,39 @@ class WorkerExecutor(Executor):
             self._driver.post(events.PartMade(self._workload, answer.payload))
         elif isinstance(answer, Failed) and answer.fatal:
             self._on_lost(f"lost its CUDA context ({answer.detail.splitlines()[0]})")
+        elif isinstance(answer, Took):
+            self._on_took(answer)
         else:
             assert isinstance(answer, Done | Failed)
             assert self._launch is not None
             self._finish(self._launch, answer)
 
+    def _on_took(self, took: Took) -> None:
+        take = self._doorbells.end_take()
+        self._hold_back(False)
+        if took.answer:
+            result = self._result(took.answer)
+            take.result = result if take.adopted else _kept(result)
+            take.ended_ns, take.steps_ns = took.ended_ns, _steps_of(took.answer)
+        self._proceed()
+
     def _finish(self, launch: Launch, answer: Done | Failed) -> None:
         if self._singly is not None:
-            result = self._result(answer)
-            kept = (
-                result if isinstance(result, Failure) else {n: a.copy() for n, a in result.items()}
-            )
-            self._singly.append(kept)
+            self._singly.append(_kept(self._result(answer)))
         elif len(launch.batch) == 1:
-            self._end(answer, self._result(answer))
+            self._end(_steps_of(answer), self._result(answer))
             return
         elif isinstance(answer, Done):
             count = len(launch.batch)
             rows = self._split(answer, count) if answer.spilled else self._rows[:count]
-            self._end(answer, *rows)
+            self._end(_steps_of(answer), *rows)
             return
         else:  # one job's fault must not be the others'
             self._singly = []
         if len(self._singly) < len(launch.batch):
             self._run(launch, [launch.batch[len(self._singly)]], 0)
         else:
-            self._end(answer, *self._singly)
+            self._end(_steps_of(answer), *self._singly)
 
     def _split(self, answer: Done, count: int) -> list[Arrays]:
         """A batch's results that came back on the host, as text does."""
@@ -185,10 +276,9 @@ class WorkerExecutor(Executor):
         rows = {n: np.split(a, count) for n, a in self._slot.spilled(answer.outputs).items()}
         return [{name: parts[row] for name, parts in rows.items()} for row in range(count)]
 
-    def _end(self, last: Done | Failed, *results: Arrays | Failure) -> None:
-        self._launch = self._singly = None
+    def _end(self, steps_ns: Mapping[str, int], *results: Arrays | Failure) -> None:
+        self._launch = self._singly = self._adopted = None
         lent = [*map(self._lend_if_large, results)]
-        steps_ns = last.steps_ns if isinstance(last, Done) else {}
         self._driver.post(events.Finished(self._workload, lent, steps_ns))
 
     def _lend_if_large(self, result: Arrays | Failure) -> Arrays | Failure:
@@ -204,8 +294,8 @@ class WorkerExecutor(Executor):
 
     def _give_back(self) -> None:
         self._borrowers -= 1
-        if self._launch and self._workload.executor is self:
-            self.start(self._launch)
+        if self._workload.executor is self:
+            self._proceed()
 
     def _result(self, answer: Done | Failed) -> Arrays | Failure:
         assert self._slot is not None
@@ -216,3 +306,12 @@ class WorkerExecutor(Executor):
         if answer.outputs is None:
             return self._rows[0]
         return (self._slot.spilled if answer.spilled else self._slot.outputs)(answer.outputs)
+
+
+def _kept(result: Arrays | Failure) -> Arrays | Failure:
+    """Out of the slot, which the next run overwrites."""
+    return result if isinstance(result, Failure) else {n: a.copy() for n, a in result.items()}
+
+
+def _steps_of(answer: Done | Failed) -> Mapping[str, int]:
+    return answer.steps_ns if isinstance(answer, Done) else {}

@@ -17,6 +17,8 @@ from schedd.worker.messages import Load
 # Streams that share a hardware queue would wait behind each other's shut gates.
 _HARDWARE_QUEUES = 32
 _MOST_IN_A_PROCESS = 24
+# transformers imports pyarrow where that is installed, whose thread would spoil the fork server.
+_NO_ARROW_THREAD = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 # PyTorch keeps a plan for each convolution at each size: by default, up to 2 GiB of them.
 _FEW_PLANS = dict.fromkeys(
     ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY", "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"),
@@ -110,7 +112,7 @@ def assign(
                 state=workload.state,
                 max_states=workload.state_limit,
             )
-        environment = cuda_environment(config, home)
+        environment = cuda_environment(config, home) | _NO_ARROW_THREAD
         if not any(load.source.is_warmed for load in loads.values()):
             environment |= _FEW_PLANS
         if home.cores:

@@ -1,0 +1,94 @@
+"""The connections on which clients hand over their doorbells, and the rings that jobs name."""
+
+import asyncio
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from schedd.daemon.workers.doorbells import Doorbell, Rung
+from schedd.daemon.workers.executor import WorkerExecutor
+from schedd.protocol.doorbell import MAX_HELLO_BYTES, Hello, Page, Ring, lay_out
+from schedd.protocol.topics import JobId
+from schedd.scheduler.workload import Workload
+from schedd.transport.frames import Connection, Payload
+from schedd.transport.spool import Spool
+
+_LINGER_S = 2  # a job's message may be read after its client has hung up
+_Name = tuple[int | None, str, str, str]  # the user, the workload, the client and the id
+
+
+class DoorbellRegistry:
+    def __init__(self, workload_named: Callable[[str], Workload | None]) -> None:
+        self._workload_named = workload_named
+        self._known: dict[_Name, Doorbell] = {}
+
+    def hear(self, uid: int | None, job: JobId, ring: Ring) -> Rung | None:
+        """None for one that is not open. Its job is then like any other."""
+        doorbell = self._known.get((uid, job.workload, job.client, ring.doorbell))
+        return doorbell.hear(ring) if doorbell else None
+
+    def open(self, uid: int, topic: str, hello: Hello, connection: Connection) -> _Name | None:
+        levels = topic.split("/")
+        name = uid, levels[-2], levels[-1], hello.id
+        workload = self._workload_named(levels[-2])
+        if not (workload and workload.critical) or workload.model.not_armed or name in self._known:
+            return None
+        inputs, outputs = workload.model.signature.room, workload.model.outputs
+        expected = [*inputs.items()], [*outputs.items()]
+        if (
+            isinstance(workload.executor, WorkerExecutor)
+            and ([*hello.inputs.items()], [*hello.outputs.items()]) == expected
+            and _are_safe(descriptors := connection.descriptors, lay_out(inputs, outputs)[-1])
+        ):
+            page = Page(descriptors[0], {}, {})  # only its words
+            if doorbell := workload.executor.open_doorbell(page, descriptors, connection.close):
+                self._known[name] = doorbell
+                return name
+        return None
+
+    def close(self, name: _Name) -> None:
+        self._known[name].close()
+        asyncio.get_running_loop().call_later(_LINGER_S, self._known.pop, name)
+
+
+class DoorbellConnection:
+    """It carries one `Hello`, and the doorbell lasts until either end closes it."""
+
+    def __init__(
+        self, topic: str, connection: Connection, uid: int, registry: DoorbellRegistry
+    ) -> None:
+        self._topic, self._connection, self._uid, self._registry = topic, connection, uid, registry
+        self._name: _Name | None = None
+
+    def head(self, _topic: str, size: int) -> bool:
+        if self._name or size > MAX_HELLO_BYTES:
+            self._connection.close()
+        return not self._connection.closed
+
+    def body(self, payload: Payload) -> None:
+        assert not isinstance(payload, Spool)
+        try:
+            hello = msgspec.json.decode(payload, type=Hello)
+            self._name = self._registry.open(self._uid, self._topic, hello, self._connection)
+        except (OSError, ValueError, msgspec.DecodeError):
+            self._name = None
+        self._connection.close_descriptors()
+        if not self._name:  # its jobs go the ordinary way
+            self._connection.close()
+
+    def close(self) -> None:
+        if self._name:
+            self._registry.close(self._name)
+
+
+def _are_safe(descriptors: Sequence[int], size: int) -> bool:
+    """Memory that could shrink would crash its readers. Raises OSError or ValueError too."""
+    page, wake = descriptors
+    sock = socket.socket(fileno=wake)
+    family = sock.family
+    sock.detach()
+    sealed = fcntl.fcntl(page, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    return bool(sealed) and os.fstat(page).st_size == size and family == socket.AF_UNIX

@@ -1,0 +1,133 @@
+"""The worker's end of its clients' doorbells. It believes a page only as to when, and what data."""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schedd.protocol.doorbell import BEGAN_NS, BELL, DONE, ENDED_NS, KEYS, STEP, Page
+from schedd.system.atomics import fence
+from schedd.tensors import Array, Arrays
+from schedd.worker.arming import ArmingWords
+from schedd.worker.inference import Inference
+from schedd.worker.messages import Run
+
+_NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+
+
+class _Known(NamedTuple):
+    """How the daemon ran a job that had this key."""
+
+    run: Run
+    copies: list[tuple[Array, Array]]  # to the slot, from the page
+
+
+class _Doorbell:
+    def __init__(self, page: Page, wake: socket.socket) -> None:
+        self.page, self.wake = page, wake
+        self.known: dict[int, _Known] = {}
+        self.passed = 0  # the bell, as it was when it was last taken or left to the daemon
+
+
+class Taken(NamedTuple):
+    run: Run | None  # None if the daemon changed its terms at that very moment
+    doorbell: _Doorbell
+    number: int
+    began_ns: int
+    step: int
+
+
+class Doorbells:
+    def __init__(self, slot_descriptor: int, poll: select.poll) -> None:
+        self._words, self._poll = ArmingWords(slot_descriptor), poll
+        self._rows: dict[int, _Doorbell] = {}
+
+    def open(self, row: int, descriptors: Sequence[int], service: Inference) -> None:
+        self._close(row)
+        if len(descriptors) == 2:  # fewer come when this process has no room for them
+            wake = socket.socket(fileno=descriptors[1])
+            with contextlib.suppress(OSError, ValueError):
+                page = Page(descriptors[0], service.ready.signature.room, service.ready.outputs)
+                self._rows[row] = _Doorbell(page, wake)
+                self._poll.register(wake, select.POLLIN)
+        os.close(descriptors[0])
+
+    def learn(self, run: Run, service: Inference) -> None:
+        """The daemon has checked this job, so the same key may now start it again."""
+        assert run.key is not None
+        key, places = run.key, run.shared_inputs[0]
+        if not (doorbell := self._rows.get(key.row)) or key.key in doorbell.known:
+            return
+        variant, copies = service.variant(run.variant), []
+        in_place = {name: place for name, place in places.items() if name in key.in_place}
+        for name, array in variant.input_arrays.items():
+            if name in key.in_page:
+                source = doorbell.page.input(name, variant.inputs[name])
+            elif name in in_place:
+                continue
+            else:  # the daemon made it from the others' shapes, as it does a placement
+                source = None if name in places or name in key.in_place else array.copy()
+            if source is None:
+                return
+            copies.append((array, source))
+        again = replace(run, number=-1, shared_inputs=[in_place], seed=None, key=None)
+        doorbell.known[key.key] = _Known(again, copies)
+
+    def take(self) -> Taken | None:
+        """A job that has been rung, if the daemon allows it now. The daemon must get an answer."""
+        for row, doorbell in self._rows.items():
+            if (bell := doorbell.page.words[BELL]) != doorbell.passed:
+                doorbell.passed, (number, key) = bell, divmod(bell, KEYS)
+                words, now_ns = self._words, time.monotonic_ns()
+                known, terms = doorbell.known.get(key), words.terms(row)
+                allowed = number > terms.heard and now_ns >= terms.not_before_ns
+                if known and allowed and words.token.is_offered:
+                    words.write_take(row, number, now_ns)
+                    fence()
+                    if not words.token.take():
+                        return None
+                    if words.terms(row) != terms:
+                        return Taken(None, doorbell, number, now_ns, 0)
+                    for to, source in known.copies:
+                        to[...] = source
+                    run = known.run
+                    run.pausable, run.spin = terms.pausable, terms.busy_poll
+                    run.read_state = None if terms.read_state < 0 else terms.read_state
+                    run.write_state = None if terms.write_state < 0 else terms.write_state
+                    return Taken(run, doorbell, number, now_ns, terms.step)
+        return None
+
+    def deliver(self, taken: Taken, results: Arrays, ended_ns: int) -> None:
+        page = taken.doorbell.page
+        for name, array in page.outputs.items():
+            array[...] = results[name]
+        words = page.words
+        words[BEGAN_NS], words[ENDED_NS], words[STEP] = taken.began_ns, ended_ns, taken.step
+        fence()
+        words[DONE] = taken.number
+        with contextlib.suppress(OSError):
+            taken.doorbell.wake.send(b"!", _NO_WAIT)
+
+    def drain(self, ready: list[int]) -> bool:
+        """Reads wake-ups, and lets go of clients that have hung up. True if another is ready."""
+        for row, doorbell in list(self._rows.items()):
+            if doorbell.wake.fileno() in ready:
+                ready.remove(doorbell.wake.fileno())
+                try:
+                    if not doorbell.wake.recv(4096, _NO_WAIT):
+                        self._close(row)
+                except BlockingIOError:
+                    pass
+                except OSError:
+                    self._close(row)
+        return bool(ready)
+
+    def _close(self, row: int) -> None:
+        if doorbell := self._rows.pop(row, None):
+            self._poll.unregister(doorbell.wake)
+            doorbell.wake.close()
