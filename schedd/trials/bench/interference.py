@@ -151,6 +151,8 @@ def _round(contender: Contender, turn: Turn, background: str | None, watcher: Re
     with watching(watcher) as stalls:
         played = contender.round(background, turn.times, turn.skip)
     played.number, played.stalls = turn.number, stalls
+    if setup.transport and (status := contender.sender.ask("status", setup.workload)):
+        played.armed, played.not_armed = status.armed, status.not_armed
     if setup.transport and background:
         status = contender.sender.ask("status", setup.workload_for(background))
         played.execution = status and status.execution

@@ -61,6 +61,8 @@ class Round(_Record):
     seconds: float = 0  # in which those jobs were due
     pace: Pace | None = None  # the background's
     execution: Execution | None = None  # the background's, as schedd stated it at the end
+    armed: bool | None = None  # the critical workload, likewise
+    not_armed: str | None = None  # why
     number: int = 0  # rounds of one number have the same arrivals
     stalls: list[Stall] | None = None  # of the host, if a timer watched
 

@@ -86,6 +86,8 @@ def report(records: Sequence[Record], out: Path, *, to_stderr: bool = False) -> 
     problems |= {call.name: call.problem for call in calls if call.problem}
     for name, problem in problems.items():
         terminal.print(f"a miss of {name}: {problem}")
+    for name, why in {row.setup: row.not_armed for row in rows if row.not_armed}.items():
+        terminal.print(f"{name} was not armed: {why}")
     for row in (row for row in rows if row.differing):
         terminal.print(
             f"{row.setup}, {row.background}: {row.differing} results changed for the same input"
@@ -149,6 +151,7 @@ _INTERFERENCE: Columns[Row] = {
     "set-up": lambda row: f"{row.setup} {row.variant or ''}".strip(),
     "beside": lambda row: row.background,
     "jobs": lambda row: row.jobs,
+    "armed": lambda row: {None: "-", True: "yes", False: "no"}[row.armed],
     "bare\np50, p99": lambda row: _both(row.bare),
     "loaded\np50, p99": lambda row: _both(row.loaded),
     "95%\ninterval": lambda row: _interval(row.interval),

@@ -76,6 +76,8 @@ class Row(msgspec.Struct, kw_only=True):
     lost_steps: int
     problem: str | None
     differing: int | None  # schedd's results that were not the first that their input had
+    armed: bool | None  # at the end of every loaded round
+    not_armed: str | None  # why
     loaded: Percentiles
     interval: tuple[float, float] | None  # 95%, for the loaded p99, by resampling whole rounds
     bare: Percentiles | None  # alone, at the same times
@@ -225,6 +227,8 @@ def _row(loaded: Sequence[Round], rounds: Sequence[Round], replays: list[float])
         lost_steps=sum(part.lost_steps for each in loaded for part in each.latencies.values()),
         problem=first_problem([*loaded, *alone]),
         differing=sum(part.differing for part in parts) if setup.transport else None,
+        armed=None if first.armed is None else all(each.armed for each in loaded),
+        not_armed=next((each.not_armed for each in loaded if each.not_armed), None),
         loaded=tails,
         interval=_interval(None, loaded),
         bare=bare,

@@ -77,6 +77,15 @@ def test_targets_go_by_the_periodic_alternative_with_the_lowest_loaded_p99():
     }
 
 
+def test_the_report_says_why_a_workload_was_not_armed(tmp_path, capsys):
+    records = [played(setup, "vit", 1) for setup in ("socket", "mqtt", "mqtt", "mps")]
+    records[0].armed = records[1].armed = True
+    records[2].armed, records[2].not_armed = False, "its graph has no fixed shape"
+    rows = report(records, tmp_path / "out")["interference"]
+    assert [row["armed"] for row in rows] == [True, False, None]
+    assert "mqtt was not armed: its graph has no fixed shape" in capsys.readouterr().out
+
+
 def test_a_policy_must_lose_no_step_for_a_minute():
     def step(number):
         return Sent(0, 0, 0, Timing(0, 0, 0, 0, step=number), None)
