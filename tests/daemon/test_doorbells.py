@@ -51,7 +51,12 @@ def workloads():
         "vision": model("vision", PICTURE, "uint8", "image", **urgent(), **together),
         "policy": recurrent(**urgent(), **together),
         "framed": model("vision", (1, 32, 32, 3), "uint8", "image", **urgent(), **together)
-        | {"image": {"frames": [{"format": "bgr", "height": 48, "width": 64}]}},
+        | {
+            "image": {
+                "resize": "letterbox",
+                "frames": [{"format": "bgr", "height": 48, "width": 64}],
+            }
+        },
         "paced": model("mlp", **urgent(rate_hz=1e-4, burst=12), **together),
         "words": wire_model(
             "echo", {"x": ("float32", 1), "text": ("string",)}, **urgent(), **together
