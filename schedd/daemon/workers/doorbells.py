@@ -155,6 +155,7 @@ class Doorbells:
     def close(self) -> None:
         for doorbell in list(self._open.values()):
             doorbell.close()
+        self.running, self.on_change = None, lambda: None  # cycles would keep the memory mapped
 
 
 def _terms(doorbell: Doorbell, permit: Permit) -> Terms:
