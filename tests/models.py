@@ -117,6 +117,13 @@ def moody(least_ms=0):
     return Forward(run)
 
 
+def telling():
+    """Sleeps for as many ms as its first value says, and then prints its second."""
+    return Forward(
+        lambda _, x: time.sleep(float(x[0]) / 1e3) or print(f"ran {x[1]}", flush=True) or x * 2
+    )
+
+
 def napping(ms):
     return Forward(lambda _, x: time.sleep(ms / 1000) or x * 2)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -145,11 +146,18 @@ class Client:
         An input is an array, a `str`, or a JPEG, PNG or WAV file as its bytes or its `Path`.
         The encoding is `shm` if an input comes from `shared_array`, and else `tensors`.
         """
-        given, timeout_s = {**inputs, **named_inputs}, timeout_s or self.timeout_s
-        args = CallArgs(workload, given, deadline_ms, timeout_s, reset, encoding, seed=seed)
-        return Result(
-            await Request(args, self._codec, self._session).outcome(Success, self._acquire)
+        sent_ns, given, job = time.monotonic_ns(), {**inputs, **named_inputs}, None
+        if ringer := self._session.ringers.get(workload):  # first, as all else can wait
+            is_plain = encoding in (None, "shm") and seed is None and not reset
+            job = ringer.enter(
+                given if is_plain and (deadline_ms is None or deadline_ms > 0) else None
+            )
+        timeout_s = timeout_s or self.timeout_s
+        args = CallArgs(
+            workload, given, deadline_ms, timeout_s, reset, encoding, seed=seed, sent_ns=sent_ns
         )
+        request = Request(args, self._codec, self._session, job)
+        return Result(await request.outcome(Success, self._acquire))
 
     async def infer_image(
         self,

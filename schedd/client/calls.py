@@ -61,13 +61,6 @@ class CallArgs(msgspec.Struct):
     checks_segments: bool = False  # that they still exist, at the cost of a system call each
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
-    @property
-    def may_ring(self) -> bool:
-        """An armed worker starts a job only as it would one with no options."""
-        plain = self.encoding in (None, "shm") and self.seed is None
-        in_time = self.deadline_ms is None or self.deadline_ms > 0
-        return plain and in_time and not (self.reset or self.streams)
-
 
 class Call(msgspec.Struct):
     """A job's message, and what must last until its outcome."""

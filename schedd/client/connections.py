@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from schedd.client.doorbells import Doorbell
+from schedd.client.doorbell import Doorbell
 from schedd.client.results import Unavailable
 from schedd.client.session import Inbox, Session
 from schedd.client.transports import UnixTransport

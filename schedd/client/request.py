@@ -8,7 +8,8 @@ from typing import Protocol, TypeAlias, TypeVar
 import msgspec
 
 from schedd.client.calls import Answer, Call, CallArgs, RequestCodec, SegmentRemoved, bad_input
-from schedd.client.doorbells import Doorbell, Ringer
+from schedd.client.doorbell import Doorbell
+from schedd.client.ringer import OpenJob
 from schedd.client.session import Inbox, Session
 from schedd.errors import Undeliverable
 from schedd.protocol.doorbell import RING
@@ -49,11 +50,10 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
     _args: CallArgs
     _codec: RequestCodec
     _session: Session
+    _open: OpenJob | None = None  # if the workload has been armed
     _give_up: float = 0
     _channel: Channel | None = None
     _call: Call | None = None
-    _ringer: Ringer | None = None
-    _rung: Doorbell | None = None
 
     def __enter__(self) -> None:
         args = self._args
@@ -64,8 +64,8 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         # A job that runs after this has nowhere to put its result, so it moves no state.
         if call and call.scratch:
             call.scratch.remove()
-        if self._ringer:
-            self._ringer.leave(answered=bool(call and call.outcome))
+        if self._open:
+            self._open.ringer.leave(self._open, answered=bool(call and call.outcome))
         if channel:
             if call:
                 channel.inboxes.pop(call.job.job, None)
@@ -87,9 +87,14 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
 
     async def send(self, acquire: Acquire | None = None) -> None:
         session = self._session
+        if not self._open and (ringer := session.ringers.get(self._args.workload)):
+            self._open = ringer.enter(None)
+        job = self._open
         while True:
             self._channel = channel = await (acquire or session.acquire)(self._give_up)
-            ring = self._ring(channel)
+            if job and acquire:
+                job.keep_order(channel, self._give_up)
+            ring = f"{RING}{job.ring}" if job and job.ring else ""
             self._call = call = self._call or self._codec.make(
                 self._args, session.status, session.pooled
             )
@@ -97,12 +102,16 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
             try:
                 if await channel.send(topic, call.payload, self._give_up):
                     channel.inboxes[call.job.job] = Inbox(call.job)  # no reply is read before this
-                    self._keep_doorbell()
+                    if job and job.wants_doorbell and not ring and (served := self._served()):
+                        job.ringer.renew(served, self._codec.shared)
                     return
             except Undeliverable as error:
                 call.outcome = "error"
                 raise bad_input(str(error)) from None
-            self._channel = self._rung = None
+            if job and job.ring:  # it may go to another daemon now
+                job.doorbell = job.ring = None
+                job.ringer.close()
+            self._channel = None
             channel.release(None)
 
     async def receive(self) -> Answer:
@@ -111,51 +120,34 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         args, inbox = self._args, self._channel.inboxes[self._call.job.job]
         if args.streams:
             self._give_up = time.monotonic() + args.timeout_s
+        poll_s = 0 if args.streams else self._session.poll_s.get(args.workload, 0)
+        job = self._open
+        if job and job.doorbell and (success := await self._claim(job.doorbell, inbox, poll_s)):
+            return success
         if not inbox.ready:
-            poll_s = 0 if args.streams else self._session.poll_s.get(args.workload, 0)
-            if self._rung:
-                deadline_ns = self._deadline_ns()
-                await self._channel.wait(inbox, self._give_up, poll_s, self._rung)
-                if success := self._rung.claim(args.sent_ns, deadline_ns):
-                    self._codec.note_claim(self._call)
-                    if self._session.on_reply:
-                        self._session.on_reply(self._call.job)
-                    return success
-            if not inbox.ready:
-                await self._channel.wait(inbox, self._give_up, poll_s)
-        if self._rung:
-            self._rung.note_reply()
+            await self._channel.wait(inbox, self._give_up, poll_s)
+        if job:
+            job.ring = None  # no later job need wait for the daemon to hear of it
         return self._codec.read(self._call, *inbox.take())
 
-    def _ring(self, channel: Channel) -> str:
-        """Gives what the job's topic must then end in."""
-        args = self._args
-        if self._ringer:  # the daemon had hung up
-            self._ringer.close()
-        elif ringer := self._session.ringers.get(args.workload):
-            self._ringer = ringer
-            if ring := ringer.enter(args.inputs if args.may_ring else None, channel, self._give_up):
-                self._rung = ringer.doorbell
-                return f"{RING}{ring}"
-        return ""
-
-    def _keep_doorbell(self) -> None:
-        """While the job runs."""
-        if self._rung:
-            self._rung.drain()
-        elif self._ringer and self._args.may_ring and (served := self._served()):
-            self._ringer.renew(served, self._codec.shared)
+    async def _claim(self, doorbell: Doorbell, inbox: Inbox, poll_s: float) -> Success | None:
+        assert self._channel and self._call
+        args, served = self._args, self._served()
+        most_ms = (served.deadline_ms if served else None) or 0  # none is claimed without it
+        deadline_ns = args.sent_ns + 1e6 * min(most_ms, args.deadline_ms or math.inf)
+        if not doorbell.is_done():
+            doorbell.rehearse()
+            await self._channel.wait(inbox, self._give_up, poll_s, doorbell)
+        if success := doorbell.claim(args.sent_ns, deadline_ns):
+            self._codec.note_claim(self._call)
+            if self._session.on_reply:
+                self._session.on_reply(self._call.job)
+        return success
 
     def _served(self) -> WorkloadStatus | None:
         status = self._session.status
         served = status.workloads.get(self._args.workload) if status else None
         return served if served and served.armed else None
-
-    def _deadline_ns(self) -> float:
-        """No result is claimed without knowing it."""
-        args, served = self._args, self._served()
-        most_ms = (served.deadline_ms if served else None) or 0
-        return args.sent_ns + 1e6 * min(most_ms, args.deadline_ms or math.inf)
 
     async def set_last_will(self) -> None:
         """Before a stream is sent, so that it is cancelled if this process dies."""

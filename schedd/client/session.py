@@ -8,8 +8,9 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from schedd.client.doorbells import Doorbell, Ringer
+from schedd.client.doorbell import Doorbell
 from schedd.client.results import Unavailable
+from schedd.client.ringer import Ringer
 from schedd.client.transports import Transport, UnixTransport
 from schedd.compat import Self, timeout
 from schedd.protocol import pools, topics

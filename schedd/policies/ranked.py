@@ -7,7 +7,7 @@ bound it. Critical work always goes before background work.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from schedd.policies.base import Lane, Plan, Rank, Traits, View
+from schedd.policies.base import Lane, Plan, Policy, Rank, Traits, View
 from schedd.policies.sharing import by_weight, side_by_side
 
 
@@ -52,6 +52,11 @@ class RankedPolicy(ABC):
         for lane in lanes:
             by_rank.setdefault(self.rank(lane.workload), []).append(lane)
         return by_rank[min(by_rank)]
+
+
+def is_foreseeable(policy: Policy) -> bool:
+    """Whether what it will plan for a job is known before it is asked."""
+    return getattr(policy.plan, "__func__", None) is RankedPolicy.plan
 
 
 class DeadlinePolicy(RankedPolicy):

@@ -22,7 +22,7 @@ RING = "?ring="
 
 # Indexes of 64-bit words. Each writer has a cache line of its own.
 BELL = 0  # the client's: the ring's number x KEYS + its key
-DONE, BEGAN_NS, ENDED_NS, STEP = range(16, 20)  # the worker's
+DONE, BEGAN_NS, ENDED_NS, STEP, POLLING = range(16, 21)  # the worker's
 HEARD, CLOSED = range(32, 34)  # the daemon's
 _TOKENS = (384, 448)  # in bytes
 

@@ -17,7 +17,7 @@ def enqueue(workload: Workload, job: Job, others: RunQueue, now_ns: int) -> Fail
         return Failure("refused", Reason.NOT_READY, detail)
     reservation, waiting, runs = workload.reservation, workload.waiting, workload.runs
     config = reservation.config
-    if reservation.traits.critical and not job.is_profiling:
+    if reservation.traits.critical and not (job.is_profiling or job.began_ns):
         ingress_ms = (job.transit_ms or 0) + (now_ns - job.ticket.arrived_ns) / 1e6
         waiting.arrivals.add(("mqtt" if job.connection is None else "socket", ingress_ms))
     older = waiting.newest_from(job.id.client) if config.queue == "latest" else None

@@ -15,6 +15,7 @@ from schedd.scheduler import events as e
 from schedd.scheduler.admit import enqueue
 from schedd.scheduler.arming import Arming
 from schedd.scheduler.bandwidth import Regulator, TokenBucket
+from schedd.scheduler.chaining import Chaining
 from schedd.scheduler.changeover import Changeover, may_leave
 from schedd.scheduler.executor import Executor, Launch
 from schedd.scheduler.job import DeviceMove, Job, Outcome
@@ -37,7 +38,7 @@ class Scheduler:
         self._queue = RunQueue()
         self._reserved: list[Workload] = []
         self._predictor = Predictor()
-        self._arming = Arming()
+        self._arming, self._chaining = Arming(), Chaining()
         self._regulator = Regulator()
         self._buckets: dict[object, TokenBucket] = {}  # by their limits' owners
         self._changeover: Changeover | None = None
@@ -61,7 +62,7 @@ class Scheduler:
             e.Idled: self._on_idled,
             e.PartMade: self._on_part_made,
             e.Finished: self._on_finished,
-            e.Answered: lambda event: self._end(event.workload, event.run_ns),
+            e.Answered: lambda event: self._end(event.workload, event.run_ns, event.chained),
             e.Claimed: self._on_claimed,
             e.StepSettled: self._on_step_settled,
             e.Cancelled: self._on_cancelled,
@@ -145,6 +146,7 @@ class Scheduler:
         workload.running = None
         self._queue.remove(workload)
         self._arming.forget(workload)
+        self._chaining.ended(workload)
         self._actions += self._predictor.forget(workload)
         self._replan()
 
@@ -220,8 +222,8 @@ class Scheduler:
             self._answer(workload, entered, _SUPERSEDED)
         if is_next := workload.waiting.head is job:
             self._queue.requeue(workload)
-        if is_next and workload.running and workload.executor:
-            self._actions.append(e.Prefetch(workload.executor, job))
+        if is_next and workload.running:
+            self._prefetch(workload)
         if workload.critical:
             self._dispatch()
             if job.started_ns is None:
@@ -230,6 +232,8 @@ class Scheduler:
             return
         if is_next and not workload.running:  # else no head job has changed
             self._replan()
+        elif is_next:
+            self._delegate()
         self._watch_deadline(workload, job)
 
     def _on_queued(self, event: e.Queued) -> None:
@@ -245,15 +249,16 @@ class Scheduler:
             if job.is_open and not workload.reservation.runs_late:
                 self._actions.append(_expiry(workload, job))
 
-    def _start(self, workload: Workload, *, preempting: bool) -> None:
+    def _start(self, workload: Workload, *, preempting: bool, chained: Job | None = None) -> None:
         executor, now, model = workload.executor, self._now, workload.model
         assert executor is not None
         self._cancel_prewakes(but=executor)
         self._arming.started(workload)
         workload.account(now)
-        batch = workload.next_batch(now)
+        batch = [chained] if chained else workload.next_batch(now)
         for each in batch:
-            workload.waiting.remove(each, workload.reservation)
+            if workload.waiting.get(each.id) is each:
+                workload.waiting.remove(each, workload.reservation)
             self._move(workload, each, "start", each.began_ns)
         job = workload.running = batch[0]
         job.batch, job.pausable = batch, workload.pausable
@@ -272,6 +277,8 @@ class Scheduler:
         elif workload.reservation.config.kind == "external":
             job.move("answer", now)  # nobody waits for one
             self._launch(workload, job)
+        elif chained:
+            self._prefetch(workload)
         elif not (job.state and job.state.pending):  # else it waits to see which state to read
             self._launch(workload, job)
 
@@ -282,8 +289,28 @@ class Scheduler:
         write = state.spare if state else None
         launch = Launch(job.batch, job.variant, workload.busy_poll, read, write)
         self._actions.append(e.Start(executor, launch))
-        if workload.waiting.head:
-            self._actions.append(e.Prefetch(executor, workload.waiting.head))
+        self._prefetch(workload)
+
+    def _prefetch(self, workload: Workload) -> None:
+        if workload.waiting.head and workload.executor:
+            self._actions.append(e.Prefetch(workload.executor, workload.waiting.head))
+
+    def _go_on_to(self, workload: Workload, chained: Job, *, paused: bool) -> None:
+        """Its worker has started it. If it was withdrawn just then, another stands for that run."""
+        job = chained
+        if chained.phase != "waiting":
+            job = Job(
+                chained.id._replace(job="withdrawn"),
+                chained.ticket,
+                chained.request,
+                chained.respond,
+            )
+            job.move("queue", self._now)
+        self._start(workload, preempting=False, chained=job)
+        if job is not chained:
+            job.move("answer", self._now)
+        if paused:
+            self._move(workload, job, "pause")
 
     def _set_paused(self, workload: Workload, paused: bool) -> None:
         assert workload.running is not None and workload.executor is not None
@@ -334,7 +361,8 @@ class Scheduler:
             if each.is_open:
                 self._answer(workload, each, self._outcome(workload, each, result))
         timed = job.parts is None and not isinstance(event.results[0], Failure)
-        self._actions.append(e.Post(e.Answered(workload, job.run_ns(now) if timed else None)))
+        run_ns = job.run_ns(now) if timed else None
+        self._actions.append(e.Post(e.Answered(workload, run_ns, event.chained)))
 
     def _note_steps(self, workload: Workload, job: Job, steps_ns: Mapping[str, int]) -> None:
         """The device tells only how long each took, so they are laid back from now."""
@@ -345,11 +373,14 @@ class Scheduler:
             at_ns, totals[name] = at_ns + ns, (runs + 1, total_ns + ns)
         self.journal.append((at_ns, PIPELINE_STEP, workload.name, job.id))
 
-    def _end(self, workload: Workload, run_ns: int | None = None) -> None:
+    def _end(
+        self, workload: Workload, run_ns: int | None = None, chained: Job | None = None
+    ) -> None:
         job, now = workload.running, self._now
         assert job is not None and workload.executor is not None
         workload.account(now)
-        if job.paused:  # it was past its last gate
+        self._chaining.ended(workload)
+        if (paused := job.paused) and not chained:  # it was past its last gate
             self._actions.append(e.SetPaused(workload.executor, False))
         for each in job.batch:
             self._move(workload, each, "end")
@@ -358,6 +389,8 @@ class Scheduler:
             workload.pay(job, math.inf, now)
         if run_ns is not None:
             workload.runs.add(run_ns, was_paused=job.paused_ns(now) > 0)
+        if chained:
+            self._go_on_to(workload, chained, paused=paused)
         self._regulator.follow(workload.buckets)
         self._queue.requeue(workload)
         self._replan()
@@ -442,7 +475,13 @@ class Scheduler:
 
     def _rearm(self, workload: Workload) -> None:
         self._actions += self._arming.disarm([workload])
-        self._actions += self._arming.update(self._queue, allowed=not self._changeover)
+        self._delegate()
+
+    def _delegate(self) -> None:
+        """Tells the workers which jobs they may start by themselves."""
+        allowed = not self._changeover
+        self._actions += self._arming.update(self._queue, allowed=allowed)
+        self._actions += self._chaining.update(self._queue, self._now, allowed=allowed)
 
     # Preemption ahead of a critical job.
 
@@ -554,7 +593,7 @@ class Scheduler:
                 self._set_paused(workload, False)
             if not workload.critical:
                 self._predictor.note_background(workload, workload.partition, now)
-        self._actions += self._arming.update(queue, allowed=not self._changeover)
+        self._delegate()
         return chosen, wake_ns
 
     def _drop_hopeless(self, chosen: list[Workload]) -> bool:

@@ -39,6 +39,7 @@ class Driver:
             e.Arm: lambda a: a.executor.arm(a.permits),
             e.SetPaused: lambda a: a.executor.set_paused(a.paused),
             e.StopStream: lambda a: a.executor.stop_stream(),
+            e.Chain: lambda a: a.executor.chain(a.job),
             e.Prefetch: lambda a: a.executor.prefetch(a.job),
             e.Prewake: lambda a: a.executor.prewake(a.spin_at_ns, a.until_ns),
             e.CancelPrewake: lambda a: a.executor.cancel_prewake(),

@@ -112,6 +112,7 @@ class Finished(Event):
     workload: Workload
     results: Sequence[Arrays | Failure]  # for each job of its running batch
     steps_ns: Mapping[str, int] = {}  # how long each of a pipeline's steps took, in order
+    chained: Job | None = None  # its worker has gone on to this
 
 
 class Claimed(Event):
@@ -154,6 +155,7 @@ class Answered(Event):
 
     workload: Workload
     run_ns: int | None  # if it tells how long such jobs take
+    chained: Job | None
 
 
 class Expired(Event):
@@ -186,6 +188,11 @@ class SetPaused(Action):
 
 class StopStream(Action):
     executor: Executor
+
+
+class Chain(Action):
+    executor: Executor
+    job: Job | None
 
 
 class Prefetch(Action):

@@ -19,7 +19,7 @@ class Launch(Struct):
 class Permit(Struct):
     """How a client's next job would be started, if it came now."""
 
-    due_ns: float  # before this it is ahead of its rate
+    due_ns: float  # it may not start before
     pausable: bool
     busy_poll: bool
     state: State | None
@@ -40,6 +40,9 @@ class Executor:
 
     def stop_stream(self) -> None:
         """The running stream ends after its next part."""
+
+    def chain(self, job: Job | None) -> None:
+        """It may start this job as the running one ends, and then says so in `Finished`."""
 
     def prefetch(self, job: Job) -> None:
         """A hint: this job will probably be the next."""

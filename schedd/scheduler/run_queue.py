@@ -106,6 +106,15 @@ class RunQueue:
         view = self._view(name, rivals, now_ns)
         return self.policies[name].policy.wait_ns(view, workload.reservation.traits)
 
+    def rivals_of(self, workload: Workload) -> list[Workload]:
+        """The other active ones that may be in its way."""
+        name = workload.partition
+        return [
+            other
+            for other in self.active
+            if other is not workload and (other.partition == name or not other.reservation.confined)
+        ]
+
     def partitions_of(self, workloads: Collection[Workload]) -> set[str]:
         """Those on which their work runs."""
         names = set()

@@ -41,6 +41,7 @@ class ModelInfo:
     can_pause: bool = False
     blocking_ms: float | None = None
     may_busy_poll: bool = False
+    chains: bool = False  # whether its worker can go from one job to the next by itself
     not_armed: str | None = None  # why its worker never is
     execution: Execution | None = None
     profile: Profile | None = None  # without times

@@ -1,8 +1,10 @@
 """Ordering and mutual exclusion between processes that share memory, on Arm as on x86."""
 
 import ctypes
+import platform
 import threading
 
+REORDERS_STORES = platform.machine() != "x86_64"
 _libc = ctypes.PyDLL(None)  # which keeps the GIL, as none of these calls waits
 _libc.sem_init.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint
 _libc.sem_trywait.argtypes = _libc.sem_post.argtypes = (ctypes.c_void_p,)

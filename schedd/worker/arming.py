@@ -1,7 +1,8 @@
 """The words of a slot's first page by which the daemon lets the worker take one job by itself.
 
 The daemon writes a permit for each doorbell that may ring, and offers the token. Whichever of the
-two takes the token decides: the worker, to start a job, or the daemon, to disarm.
+two takes the token decides: the worker, to start a job, or the daemon, to disarm. A second token
+decides in the same way whether the worker goes on to a chained job.
 """
 
 import mmap
@@ -13,7 +14,7 @@ import numpy as np
 from schedd.system.atomics import Token
 
 MAX_DOORBELLS = 16
-_TOKEN, _TAKEN, _ROWS = 512, 640, 1024  # in bytes, after the control words
+_TOKEN, _TAKEN, _CHAIN, _ROWS = 512, 640, 768, 1024  # in bytes, after the control words
 _ROW_BYTES = 64
 _TAKE = struct.Struct("3q")
 
@@ -37,7 +38,8 @@ _TERMS = struct.Struct("5q2?")
 class ArmingWords:
     def __init__(self, slot_descriptor: int) -> None:
         self._memory = mmap.mmap(slot_descriptor, mmap.PAGESIZE)
-        self.token = Token(np.frombuffer(self._memory, np.uint8).ctypes.data + _TOKEN)
+        address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self.token, self.chain = Token(address + _TOKEN), Token(address + _CHAIN)
 
     def write_terms(self, row: int, terms: Terms) -> None:
         _TERMS.pack_into(self._memory, _ROWS + row * _ROW_BYTES, *terms)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from schedd.protocol.doorbell import BEGAN_NS, BELL, DONE, ENDED_NS, KEYS, STEP, Page
-from schedd.system.atomics import fence
+from schedd.protocol.doorbell import BEGAN_NS, BELL, DONE, ENDED_NS, KEYS, POLLING, STEP, Page
+from schedd.system.atomics import REORDERS_STORES, fence
 from schedd.tensors import Array, Arrays
 from schedd.worker.arming import ArmingWords
 from schedd.worker.inference import Inference
@@ -43,8 +43,8 @@ class Taken(NamedTuple):
 
 
 class Doorbells:
-    def __init__(self, slot_descriptor: int, poll: select.poll) -> None:
-        self._words, self._poll = ArmingWords(slot_descriptor), poll
+    def __init__(self, words: ArmingWords, poll: select.poll) -> None:
+        self._words, self._poll = words, poll
         self._rows: dict[int, _Doorbell] = {}
 
     def open(self, row: int, descriptors: Sequence[int], service: Inference) -> None:
@@ -78,6 +78,10 @@ class Doorbells:
         again = replace(run, number=-1, shared_inputs=[in_place], seed=None, key=None)
         doorbell.known[key.key] = _Known(again, copies)
 
+    def say_polling(self, polling: bool) -> None:
+        for doorbell in self._rows.values():
+            doorbell.page.words[POLLING] = polling
+
     def take(self) -> Taken | None:
         """A job that has been rung, if the daemon allows it now. The daemon must get an answer."""
         for row, doorbell in self._rows.items():
@@ -88,7 +92,8 @@ class Doorbells:
                 allowed = number > terms.heard and now_ns >= terms.not_before_ns
                 if known and allowed and words.token.is_offered:
                     words.write_take(row, number, now_ns)
-                    fence()
+                    if REORDERS_STORES:
+                        fence()
                     if not words.token.take():
                         return None
                     if words.terms(row) != terms:
@@ -108,7 +113,8 @@ class Doorbells:
             array[...] = results[name]
         words = page.words
         words[BEGAN_NS], words[ENDED_NS], words[STEP] = taken.began_ns, ended_ns, taken.step
-        fence()
+        if REORDERS_STORES:
+            fence()
         words[DONE] = taken.number
         with contextlib.suppress(OSError):
             taken.doorbell.wake.send(b"!", _NO_WAIT)

@@ -32,7 +32,11 @@ class Inference:
         models = every_shape(model, signature, load)
         for each in models:
             check_state(load.state, each.inputs, each.outputs)
-        layout = Layout.holding((each.inputs for each in models), (each.outputs for each in models))
+        layout = Layout.holding(
+            (each.inputs for each in models),
+            (each.outputs for each in models),
+            chains=not (self._batched or load.state or inner.names),
+        )
         self._slot = Slot(descriptor, layout)
         base, samples = runner.mirror(self._slot), load.source.samples
         variants = self._variants = [
@@ -97,6 +101,15 @@ class Inference:
             if done.outputs and done.spilled
             else self._usual_results
         )
+
+    def set_aside(self, done: Done) -> Done:
+        """Moves the results out of the next job's way."""
+        specs = done.outputs or self.ready.outputs
+        for to, result in zip(
+            self._slot.aside(specs).values(), self._slot.outputs(specs).values(), strict=True
+        ):
+            to[...] = result
+        return replace(done, aside=True)
 
     def trial_inputs(self, number: int) -> Arrays:
         variant = self._variants[number]

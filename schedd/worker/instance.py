@@ -16,8 +16,10 @@ from schedd.errors import ScheddError
 from schedd.protocol import segments
 from schedd.protocol.messages import BadInput, BufferRef
 from schedd.runtimes.base import Generative, Model
+from schedd.system.locked_memory import lock_libraries
 from schedd.transport.spool import Spool
 from schedd.worker import messages
+from schedd.worker.arming import ArmingWords
 from schedd.worker.doorbells import Doorbells, Taken
 from schedd.worker.files.model_files import FileChanged, ModelFiles
 from schedd.worker.inference import Inference
@@ -27,6 +29,7 @@ from schedd.worker.messages import (
     Failed,
     GatesBroken,
     Load,
+    Next,
     OpenDoorbell,
     Prewake,
     Ready,
@@ -65,7 +68,9 @@ class ModelInstance:
         self._sweep_at = math.inf
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
-        self._doorbells = Doorbells(slot, self._poll)
+        arming = ArmingWords(slot)
+        self._doorbells, self._chain = Doorbells(arming, self._poll), arming.chain
+        self._next: Run | None = None
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self._slot_descriptor = slot
         self._new_runner = new_runner
@@ -82,7 +87,9 @@ class ModelInstance:
                 case Run():
                     self._run(command)
                 case Prewake():
+                    self._doorbells.say_polling(True)
                     self._prewake(command)
+                    self._doorbells.say_polling(False)
                 case Load() | Warm():
                     self._send(self._start(command))
 
@@ -97,8 +104,13 @@ class ModelInstance:
             return False
         return bool(ready) and self._doorbells.drain([each for each, _ in ready])
 
-    def _run(self, run: Run, taken: Taken | None = None) -> None:
-        self.busy, ended_ns = True, 0
+    def _run(self, run: Run | None, taken: Taken | None = None) -> None:
+        while run:
+            run, taken = self._run_one(run, taken), None
+
+    def _run_one(self, run: Run, taken: Taken | None) -> Run | None:
+        """Gives the job that was chained to it."""
+        self.busy, ended_ns, chained = True, 0, None
         done: Done | Failed
         try:
             if run.trial:
@@ -119,6 +131,11 @@ class ModelInstance:
                     self._doorbells.deliver(taken, results, ended_ns)
             if self._load.source.steps:
                 done = replace(done, steps_ns=cast("Model", self._model).steps_ns())
+            if self._chain.is_offered and not done.spilled and self._chain.take():
+                assert isinstance(self._service, Inference)
+                while self._has_mail(0):
+                    self._receive()
+                done, chained = self._service.set_aside(done), self._next
         except Exception as error:
             self.words.set(ControlWords.EXPECTING, False)
             bad_input = isinstance(error, BadInput)
@@ -128,6 +145,7 @@ class ModelInstance:
         self._send(Took(done, ended_ns) if taken and not is_fatal else done)
         self._runner.when_idle()
         self._sweep_segments()
+        return chained
 
     def _with_trial_inputs(self, run: Run) -> Run:
         """In shared memory, since reading from there is part of a job's time."""
@@ -149,10 +167,12 @@ class ModelInstance:
     def _stage_the_next(self) -> None:
         assert isinstance(self._service, Inference)
         while self._runner.is_busy():
-            if select.select([self._channel], [], [], _STAGE_POLL_S)[0]:
-                if isinstance(command := self._receive(), Stage):
-                    self._service.stage(command)
+            if self._has_mail(_STAGE_POLL_S) and isinstance(command := self._receive(), Stage):
+                self._service.stage(command)
                 return
+
+    def _has_mail(self, within_s: float) -> bool:
+        return bool(select.select([self._channel], [], [], within_s)[0])
 
     def _prewake(self, command: Prewake) -> None:
         spin_at_ns = command.spin_at_ns
@@ -200,6 +220,8 @@ class ModelInstance:
             ready = replace(ready, execution=replace(ready.execution, sms=None, note=note))
         self._sweep_at = 0
         gc.freeze()  # a full collection over a framework's objects would stall a job for 50 ms
+        if not self._load.low_priority:
+            lock_libraries()
         return ready
 
     def _warm_here(self) -> Ready:
@@ -226,7 +248,9 @@ class ModelInstance:
         if not size:
             raise ConnectionResetError
         command = messages.decode_command(self._packet[:size])
-        if isinstance(command, OpenDoorbell) and ancillary:
+        if isinstance(command, Next):
+            self._next = command.run
+        elif isinstance(command, OpenDoorbell) and ancillary:
             assert isinstance(self._service, Inference)
             descriptors = memoryview(ancillary[0][-1]).cast("i")
             self._doorbells.open(command.row, descriptors, self._service)

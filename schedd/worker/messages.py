@@ -1,8 +1,8 @@
 """What daemon and worker say to each other, on one socket per workload.
 
 The daemon sends `Load`, then `Warm`, then any number of `Run`. Each gets one answer, which for a
-stream comes after its `Part`s. `Prewake`, `Stage` and `OpenDoorbell` are hints, and get none. A job
-that an armed worker starts by itself is answered with `Took`.
+stream comes after its `Part`s. `Prewake`, `Stage`, `Next` and `OpenDoorbell` are hints, and get
+none. A job that an armed worker starts by itself is answered with `Took`.
 """
 
 from typing import TypeAlias
@@ -95,6 +95,12 @@ class Run(_Message):
     key: Key | None = None
 
 
+class Next(_Message):
+    """To be run as the job under way ends, if the worker then gets the token for that."""
+
+    run: Run
+
+
 class Part(_Message):
     payload: bytes
 
@@ -103,6 +109,7 @@ class Done(_Message):
     outputs: dict[str, TensorSpec] | None = None  # a job's, if not as `Ready` said
     spilled: bool = False
     steps_ns: dict[str, int] = {}  # how long each of a pipeline's steps took
+    aside: bool = False  # the outputs were moved, as the worker has gone on to the `Next` job
 
 
 class Ready(_Message):
@@ -139,7 +146,7 @@ class GatesBroken(_Message):
     detail: str
 
 
-Command: TypeAlias = Load | Warm | Prewake | Stage | OpenDoorbell | Run
+Command: TypeAlias = Load | Warm | Prewake | Stage | OpenDoorbell | Run | Next
 Answer: TypeAlias = Part | Done | Ready | Failed | Took | GatesBroken
 
 encode = msgspec.msgpack.Encoder().encode

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Mapping
 import msgspec
 import numpy as np
 
-from schedd.tensors import Array, Arrays, Specs, TensorSpec, pack
+from schedd.tensors import Array, Arrays, Specs, TensorSpec, pack, total_bytes
 
 GATE_OPEN = 1
+_MOST_ASIDE_BYTES = 1 << 20
 _POLL_S = 50e-6
 _SPILL_STEP = 256 << 10  # results of like sizes share a mapping, which is slow to make
 
@@ -53,9 +54,12 @@ class Layout(msgspec.Struct, frozen=True):
     inputs: dict[str, int]
     outputs: dict[str, int]
     size: int
+    aside: dict[str, int] = {}  # for small outputs, while a chained job runs
 
     @staticmethod
-    def holding(inputs: Iterable[Specs], outputs: Iterable[Specs]) -> "Layout":
+    def holding(
+        inputs: Iterable[Specs], outputs: Iterable[Specs], *, chains: bool = False
+    ) -> "Layout":
         sides, end = [], mmap.PAGESIZE
         for variants in map(list, (inputs, outputs)):
             largest = {
@@ -64,7 +68,10 @@ class Layout(msgspec.Struct, frozen=True):
             }
             offsets, end = pack(largest.values(), end)
             sides.append(dict(zip(largest, offsets, strict=True)))
-        return Layout(sides[0], sides[1], end)
+        if not chains or total_bytes(largest) >= _MOST_ASIDE_BYTES:
+            return Layout(sides[0], sides[1], end)
+        offsets, end = pack(largest.values(), end)
+        return Layout(sides[0], sides[1], end, dict(zip(largest, offsets, strict=True)))
 
 
 class Slot:
@@ -83,6 +90,9 @@ class Slot:
 
     def outputs(self, specs: Specs, row: int = 0) -> dict[str, Array]:
         return self._views(self.layout.outputs, specs, row)
+
+    def aside(self, specs: Specs) -> dict[str, Array]:
+        return self._views(self.layout.aside, specs, 0)
 
     def write(self, inputs: Arrays, row: int = 0) -> None:
         for name, array in inputs.items():

@@ -310,12 +310,13 @@ def test_a_spent_deadline_is_too_late(client, deadline_ms):
 
 
 async def test_a_client_polls_for_a_short_job_only_on_the_same_machine(daemon, url, monkeypatch):
-    polls = []
-    monkeypatch.setattr(session, "_poll_times", lambda _: {"double": 0.002})  # as on a GPU
-    monkeypatch.setattr(session, "_busy_poll", lambda *_: polls.append(url))
+    monkeypatch.setattr(session, "_poll_times", lambda _: {"double": 60})  # as on a GPU
     async with connect(daemon, url=url) as client:
-        await client.infer("double", x=full(1))
-    assert polls == [url]
+        job = asyncio.create_task(client.infer("double", x=full(1)))
+        while not job.done():
+            assert not any(inbox.waiter for inbox in client._session.inboxes.values())
+            await asyncio.sleep(0)
+        assert value(await job) == 2
     assert not Client("mqtt://broker.invalid")._session.transport.is_local  # it never connects
 
 

@@ -57,21 +57,29 @@ class Model(Executor):
         self.stretch_ns = round(profile.blocking_ms * MS)
         self.busy_ns, self.ending = 0, None
         self.batches, self.spins = [], []
+        self.permits, self.chained, self.chains = {}, None, 0
         batches = sorted({1, *(demand.config.batch or ())})
         model = ModelInfo(
             streams=streams,
             batches=batches,
             byte_shares=[1] * len(batches),
             can_pause=True,
+            chains=not (streams or demand.config.batch or demand.config.state),
             blocking_ms=profile.blocking_ms,
         )
         world.driver.post(events.Attached(workload, model, self))
         workload.runs.add(self.run_ns, was_paused=False)  # as profiling does
 
     def start(self, launch):
-        self.left_ns = self.run_ns
+        self.left_ns, self.permits = self.run_ns, {}
         self.batches.append(len(launch.batch))
         self.set_paused(False)
+
+    def arm(self, permits):
+        self.permits = permits
+
+    def chain(self, job):
+        self.chained = job
 
     def prewake(self, spin_at_ns, until_ns):
         self.spins.append(spin_at_ns)
@@ -103,7 +111,13 @@ class Model(Executor):
                 self.set_paused(False)
             self.world.driver.post(events.PartMade(self.workload, b"{}"))
         else:
-            self.world.driver.post(events.Finished(self.workload, [{}] * self.batches[-1]))
+            finished = events.Finished(self.workload, [{}] * self.batches[-1], {}, self.chained)
+            if self.chained:
+                self.left_ns, self.chained, self.chains = self.run_ns, None, self.chains + 1
+                self.batches.append(1)
+                if not self.workload.running.paused:
+                    self.set_paused(False)
+            self.world.driver.post(finished)
 
 
 class World:
@@ -167,9 +181,15 @@ class World:
                 self.clock.call_at(self.clock.now + MS * isinstance(outcome, Failure), then)
 
         ticket = Ticket(now, now, now + (workload.reservation.traits.deadline_ns or math.inf))
-        self.driver.post(
-            events.Arrived(workload, Job(job_id, ticket, Request(Options(**options)), respond))
-        )
+        job = Job(job_id, ticket, Request(Options(**options)), respond)
+        if workload.critical and name in self.models and not options:
+            job.doorbell, permit = client, self.models[name].permits.get(client)
+            job.began_ns = began_ns = now if permit and now >= permit.due_ns else None
+            self.driver.post(events.Arrived(workload, job))
+            # What an armed worker starts is what the policy would have started.
+            assert not began_ns or (workload.running is job and not job.paused)
+        else:
+            self.driver.post(events.Arrived(workload, job))
 
     def send_at(self, times_ms, name, client="a", **options):
         for at_ms in times_ms:

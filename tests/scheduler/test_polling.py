@@ -32,7 +32,7 @@ def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends
     polling = dataclasses.replace(camera.model, may_busy_poll=True)
     driver.post(events.Attached(camera, polling, camera.executor))
     driver.warm_caches = lambda: warmed.append(world.clock.now / MS)
-    world.send_at(range(0, 60, 10), "camera")
+    world.send_at(range(0, 60, 10), "camera", seed=0)  # so that it rings no doorbell
     for at_ms in (45, 49.2, 49.4, 49.8, 50.5, 51.8, 52.1):
         world.clock.call_at(at_ms * MS, lambda: quiet.append(driver.is_quiet()))
     world.run()

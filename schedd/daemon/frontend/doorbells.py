@@ -10,8 +10,10 @@ import msgspec
 
 from schedd.daemon.workers.doorbells import Doorbell, Rung
 from schedd.daemon.workers.executor import WorkerExecutor
-from schedd.protocol.doorbell import MAX_HELLO_BYTES, Hello, Page, Ring, lay_out
+from schedd.protocol.doorbell import BELL, KEYS, MAX_HELLO_BYTES, Hello, Page, Ring, lay_out
 from schedd.protocol.topics import JobId
+from schedd.scheduler.driver import Driver
+from schedd.scheduler.events import HeaderSeen
 from schedd.scheduler.workload import Workload
 from schedd.transport.frames import Connection, Payload
 from schedd.transport.spool import Spool
@@ -21,8 +23,8 @@ _Name = tuple[int | None, str, str, str]  # the user, the workload, the client a
 
 
 class DoorbellRegistry:
-    def __init__(self, workload_named: Callable[[str], Workload | None]) -> None:
-        self._workload_named = workload_named
+    def __init__(self, driver: Driver, workload_named: Callable[[str], Workload | None]) -> None:
+        self._driver, self._workload_named = driver, workload_named
         self._known: dict[_Name, Doorbell] = {}
 
     def hear(self, uid: int | None, job: JobId, ring: Ring) -> Rung | None:
@@ -49,13 +51,22 @@ class DoorbellRegistry:
                 return name
         return None
 
+    def poke(self, name: _Name) -> None:
+        """A job that was not foreseen has been rung, and its message takes longer to come."""
+        doorbell = self._known[name]
+        if not doorbell.closed and doorbell.page.words[BELL] // KEYS > doorbell.heard:
+            self._driver.post(HeaderSeen(doorbell.owner.workload))
+
     def close(self, name: _Name) -> None:
         self._known[name].close()
-        asyncio.get_running_loop().call_later(_LINGER_S, self._known.pop, name)
+        asyncio.get_running_loop().call_later(_LINGER_S, self._forget, name)
+
+    def _forget(self, name: _Name) -> None:
+        self._known.pop(name).take = None  # a cycle, which would keep its page
 
 
 class DoorbellConnection:
-    """It carries one `Hello`, and the doorbell lasts until either end closes it."""
+    """It carries a `Hello` and then pokes, and the doorbell lasts until either end closes it."""
 
     def __init__(
         self, topic: str, connection: Connection, uid: int, registry: DoorbellRegistry
@@ -64,7 +75,10 @@ class DoorbellConnection:
         self._name: _Name | None = None
 
     def head(self, _topic: str, size: int) -> bool:
-        if self._name or size > MAX_HELLO_BYTES:
+        if self._name:
+            self._registry.poke(self._name)
+            return False
+        if size > MAX_HELLO_BYTES:
             self._connection.close()
         return not self._connection.closed
 

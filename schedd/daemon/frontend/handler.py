@@ -65,7 +65,7 @@ class RequestHandler:
         self._codecs = {True: CodecProcess(niceness=0), False: CodecProcess(niceness=10)}
         self._workloads: Mapping[str, Workload] = {}
         self._left_out: Mapping[str, Refusal] = {}
-        self.doorbells = DoorbellRegistry(lambda name: self._workloads.get(name))
+        self.doorbells = DoorbellRegistry(driver, lambda name: self._workloads.get(name))
         self.closed: Failure | None = Failure("refused", Reason.NOT_READY, "schedd is starting")
 
     @property
@@ -294,12 +294,15 @@ class RequestHandler:
         respond = functools.partial(self._respond, context)
         send_part = functools.partial(self._send_part, context) if workload.model.streams else None
         connection = None if origin.uid is None else origin
-        job = Job(context.header.id, ticket, request, respond, send_part, transit_ms, connection)
+        rang: dict[str, Any] = {}
         if rung := context.rung:
             rung.acknowledge()
             if rung.doorbell.owner.workload is workload:
-                job.doorbell, job.rung = rung.doorbell.key, rung
-                job.began_ns = rung.take.began_ns if rung.take else None
+                began_ns = rung.take.began_ns if rung.take else None
+                rang = {"doorbell": rung.doorbell.key, "rung": rung, "began_ns": began_ns}
+        job = Job(
+            context.header.id, ticket, request, respond, send_part, transit_ms, connection, **rang
+        )
         self._driver.post(events.Arrived(workload, job))
 
     # After the scheduler.

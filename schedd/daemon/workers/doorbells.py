@@ -97,11 +97,11 @@ class Rung:
 
 class Doorbells:
     def __init__(
-        self, workload: Workload, slot_descriptor: int, on_change: Callable[[], None]
+        self, workload: Workload, words: ArmingWords, on_change: Callable[[], None]
     ) -> None:
         """`on_change` is told when the worker may have to be armed again."""
         self.workload, self.on_change = workload, on_change
-        self._words = ArmingWords(slot_descriptor)
+        self._words = words
         self._words.token.reset(offered=False)
         for row in range(MAX_DOORBELLS):
             self._words.write_terms(row, NEVER)

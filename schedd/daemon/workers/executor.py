@@ -6,24 +6,28 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from schedd.daemon.workers.doorbells import Doorbell, Doorbells, Rung
+from schedd.daemon.workers.results import Results
+from schedd.protocol import segments
 from schedd.protocol.doorbell import Page
-from schedd.protocol.messages import BorrowedOutputs, Failure, Reason
+from schedd.protocol.messages import BufferRef, Failure
 from schedd.scheduler import events
 from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor, Launch, Permit
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
+from schedd.transport.spool import Spool
 from schedd.worker import messages
+from schedd.worker.arming import ArmingWords
 from schedd.worker.messages import (
     Answer,
     Done,
     Failed,
     Key,
+    Next,
     OpenDoorbell,
     Part,
     Prewake,
@@ -35,10 +39,16 @@ from schedd.worker.messages import (
 from schedd.worker.slot import ControlWords, Slot, new_slot_file
 
 _MOST_HINTS = 16
-_LENT_BYTES = 1 << 20
+
+
+class _Chained(NamedTuple):
+    launch: Launch
+    spool: Spool | None  # has the inputs that would go in the slot, which is in use
 
 
 class WorkerExecutor(Executor):
+    _results: Results  # once it is attached
+
     def __init__(
         self,
         workload: Workload,
@@ -58,10 +68,13 @@ class WorkerExecutor(Executor):
         self._slot: Slot | None = None
         self._by_signal = False
         self._hints = 0  # sent since the worker last answered
-        self._borrowers = 0  # of the outputs, which the next job would overwrite
         self._launch: Launch | None = None
         self._is_sent = False  # that launch
-        self._doorbells = Doorbells(workload, self.slot_descriptor, self._rearm)
+        arming = ArmingWords(self.slot_descriptor)
+        self._doorbells, self._chain = Doorbells(workload, arming, self._rearm), arming.chain
+        self._chain.reset(offered=False)
+        self._next: _Chained | None = None
+        self._underway: _Chained | None = None
         self._permits: Mapping[object, Permit] = {}
         self._adopted: Rung | None = None  # the launch, if the worker has started it itself
         self._is_held_back = False  # a job that the worker took while it was being disarmed
@@ -77,8 +90,7 @@ class WorkerExecutor(Executor):
 
     def attach(self, ready: Ready, largest_batch: int) -> None:
         self._slot = Slot(self.slot_descriptor, ready.layout, lazily=True)
-        rows = range(largest_batch)
-        self._rows = [self._slot.outputs(ready.outputs, row) for row in rows]
+        self._results = Results(self._slot, ready, largest_batch)
         self._overlaps = ready.overlaps
         self._by_signal = ready.execution.pausing == "signal"
 
@@ -122,6 +134,29 @@ class WorkerExecutor(Executor):
     def stop_stream(self) -> None:
         self._words.set(ControlWords.CANCEL, True)
 
+    def chain(self, job: Job | None) -> None:
+        if self._next and not self._chain.take():  # too late, as the worker's answer will show
+            return
+        self._next, adopted, workload = None, self._adopted, self._workload
+        in_worker = adopted.take is self._doorbells.running if adopted else self._is_sent
+        if not (job and in_worker) or self._hints >= _MOST_HINTS:
+            return
+        if (rung := self._rung_of(job)) and rung.take:
+            return
+        launch, spool = Launch([job], job.request.variant, workload.busy_poll, None, None), None
+        run = self._command(launch, [job], launch.variant, pausable=workload.pausable)
+        if job.request.inputs:
+            try:
+                offsets, _ = segments.write_packed(
+                    (spool := Spool()).descriptor, job.request.inputs
+                )
+            except OSError:  # then it starts in the ordinary way
+                return
+            run.shared_inputs[0] |= {n: BufferRef(spool.path, at) for n, at in offsets.items()}
+        self._hint(Next(run))
+        self._next = _Chained(launch, spool)
+        self._chain.offer()
+
     def prefetch(self, job: Job) -> None:
         all_shared = job.request.shared_inputs and not job.request.inputs
         if self._overlaps and all_shared and not self._workload.busy_poll:
@@ -137,7 +172,7 @@ class WorkerExecutor(Executor):
 
     def stop_listening(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        self._permits = {}
+        self._permits, self._launch, self._adopted = {}, None, None
         self._doorbells.close()
 
     def close(self) -> None:
@@ -154,7 +189,7 @@ class WorkerExecutor(Executor):
         launch, take = self._launch, self._adopted.take if self._adopted else None
         if launch is None:
             self._rearm()
-        elif self._is_sent or self._borrowers or self._doorbells.running:
+        elif self._is_sent or self._results.borrowers or self._doorbells.running:
             pass
         elif take and take.result is not None:
             self._end(take.steps_ns, take.result)
@@ -166,7 +201,7 @@ class WorkerExecutor(Executor):
         take = self._doorbells.running
         if self._permits or (take and take.doorbell.closed):
             self._hold_back(False)
-        if self._permits and not self._borrowers:
+        if self._permits and not self._results.borrowers:
             self._doorbells.offer(self._permits)
 
     def _hold_back(self, held: bool) -> None:
@@ -178,14 +213,17 @@ class WorkerExecutor(Executor):
         assert self._slot is not None
         for row, each in enumerate(jobs):
             self._slot.write(each.request.inputs, row)
-        job, workload = jobs[0], self._workload
-        if workload.model.streams:
+        if self._workload.model.streams:
             self._words.set(ControlWords.CANCEL, False)
+        self._send(self._command(launch, jobs, variant, pausable=jobs[0].pausable))
+
+    def _command(self, launch: Launch, jobs: Sequence[Job], variant: int, *, pausable: bool) -> Run:
+        job, workload = jobs[0], self._workload
         command = Run(
             job.number,
             variant,
             [dict(each.request.shared_inputs) for each in jobs],
-            job.pausable,
+            pausable,
             launch.busy_poll,
             launch.read_state,
             launch.write_state,
@@ -200,9 +238,9 @@ class WorkerExecutor(Executor):
                 for bits in (ring.in_place, ring.in_page)
             )
             command.key = Key(rung.doorbell.row, ring.key, in_place, in_page)
-        self._send(command)
+        return command
 
-    def _hint(self, command: Prewake | Stage) -> None:
+    def _hint(self, command: Prewake | Stage | Next) -> None:
         """Few enough that a worker which has stopped reading leaves room for a job."""
         if self._hints < _MOST_HINTS:
             self._hints += 1
@@ -246,22 +284,21 @@ class WorkerExecutor(Executor):
     def _on_took(self, took: Took) -> None:
         take = self._doorbells.end_take()
         self._hold_back(False)
-        if took.answer:
-            result = self._result(took.answer)
-            take.result = result if take.adopted else _kept(result)
-            take.ended_ns, take.steps_ns = took.ended_ns, _steps_of(took.answer)
+        if done := took.answer:
+            take.result = (self._results.of if take.adopted else self._results.copy_of)(done)
+            take.ended_ns, take.steps_ns = took.ended_ns, _steps_of(done)
+        self._settle_chain(done)
         self._proceed()
 
     def _finish(self, launch: Launch, answer: Done | Failed) -> None:
+        self._settle_chain(answer)
         if self._singly is not None:
-            self._singly.append(_kept(self._result(answer)))
+            self._singly.append(self._results.copy_of(answer))
         elif len(launch.batch) == 1:
-            self._end(_steps_of(answer), self._result(answer))
+            self._end(_steps_of(answer), self._results.of(answer))
             return
         elif isinstance(answer, Done):
-            count = len(launch.batch)
-            rows = self._split(answer, count) if answer.spilled else self._rows[:count]
-            self._end(_steps_of(answer), *rows)
+            self._end(_steps_of(answer), *self._results.of_batch(answer, len(launch.batch)))
             return
         else:  # one job's fault must not be the others'
             self._singly = []
@@ -270,47 +307,23 @@ class WorkerExecutor(Executor):
         else:
             self._end(_steps_of(answer), *self._singly)
 
-    def _split(self, answer: Done, count: int) -> list[Arrays]:
-        """A batch's results that came back on the host, as text does."""
-        assert self._slot is not None and answer.outputs is not None
-        rows = {n: np.split(a, count) for n, a in self._slot.spilled(answer.outputs).items()}
-        return [{name: parts[row] for name, parts in rows.items()} for row in range(count)]
+    def _settle_chain(self, answer: Done | Failed | None) -> None:
+        if self._next and not (isinstance(answer, Done) and answer.aside):
+            self._chain.take()
+            self._next = None
 
     def _end(self, steps_ns: Mapping[str, int], *results: Arrays | Failure) -> None:
-        self._launch = self._singly = self._adopted = None
-        lent = [*map(self._lend_if_large, results)]
-        self._driver.post(events.Finished(self._workload, lent, steps_ns))
+        self._launch = self._singly = self._adopted = chained = None
+        self._underway, self._next = self._next, None
+        if self._underway:
+            self._launch, self._is_sent = self._underway.launch, True
+            chained = self._launch.batch[0]
+        lent = [self._results.lend(result, self._on_return) for result in results]
+        self._driver.post(events.Finished(self._workload, lent, steps_ns, chained))
 
-    def _lend_if_large(self, result: Arrays | Failure) -> Arrays | Failure:
-        if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < _LENT_BYTES:
-            return result
-        lent = BorrowedOutputs(result)
-        lent.keep = self._keep
-        return lent
-
-    def _keep(self) -> Callable[[], None]:
-        self._borrowers += 1
-        return self._give_back
-
-    def _give_back(self) -> None:
-        self._borrowers -= 1
+    def _on_return(self) -> None:
         if self._workload.executor is self:
             self._proceed()
-
-    def _result(self, answer: Done | Failed) -> Arrays | Failure:
-        assert self._slot is not None
-        if isinstance(answer, Failed):
-            if answer.bad_input:
-                return Failure("refused", Reason.BAD_INPUT, answer.detail)
-            return Failure("failed", Reason.MODEL_ERROR, answer.detail)
-        if answer.outputs is None:
-            return self._rows[0]
-        return (self._slot.spilled if answer.spilled else self._slot.outputs)(answer.outputs)
-
-
-def _kept(result: Arrays | Failure) -> Arrays | Failure:
-    """Out of the slot, which the next run overwrites."""
-    return result if isinstance(result, Failure) else {n: a.copy() for n, a in result.items()}
 
 
 def _steps_of(answer: Done | Failed) -> Mapping[str, int]:

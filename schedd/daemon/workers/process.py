@@ -108,6 +108,7 @@ class WorkerProcess(Executor):
             can_pause=ready.execution.pausing in ("gates", "host", "signal"),
             blocking_ms=ready.usual_blocking_ms or ready.execution.blocking_ms,
             may_busy_poll=not self._spec.cores and len(cores) >= _CORES_TO_SPARE,
+            chains=bool(ready.layout.aside),
             not_armed=ready.not_armed,
             execution=ready.execution,
             profile=ready.profile,

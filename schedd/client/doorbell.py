@@ -3,33 +3,43 @@
 A ring is only a shortcut: the job is also sent, and the daemon answers it unless it is claimed.
 """
 
-import contextlib
 import fcntl
 import os
 import secrets
 import socket
-import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from schedd.client.results import Result
 from schedd.client.shared import SharedTensors
 from schedd.protocol import doorbell as protocol
-from schedd.protocol.doorbell import BEGAN_NS, BELL, CLOSED, DONE, ENDED_NS, HEARD, KEYS, STEP, Ring
+from schedd.protocol.doorbell import (
+    BEGAN_NS,
+    BELL,
+    CLOSED,
+    DONE,
+    ENDED_NS,
+    HEARD,
+    KEYS,
+    POLLING,
+    STEP,
+    Ring,
+)
 from schedd.protocol.messages import Success
 from schedd.protocol.status import WorkloadStatus
-from schedd.system.atomics import fence
+from schedd.system.atomics import REORDERS_STORES, fence
 from schedd.system.forks import keep_from_children
-from schedd.tensors import DTYPES, Array, TensorSpec
+from schedd.tensors import DTYPES, Array, TensorSpec, total_bytes
 from schedd.transport import frames
 
 _WORTH_LEAVING_IN_PLACE = 64 << 10  # what a GPU's worker pins
-_REOPEN_S = 1
 _NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-_HEARD_POLL_S = 50e-6
+_DRAIN_EVERY = 64  # rings, or the wake-ups for jobs that need no wait would fill their socket
+_POKE = frames.head("", 0)
 
 
 class _Form(NamedTuple):
@@ -51,7 +61,7 @@ class Doorbell:
         self._id, self._number, self._token = secrets.token_hex(4), 0, 0
         self._forms: dict[Hashable, _Form | None] = {}
         self._is_broken = False
-        self._shared, self._is_stateful, self._unheard = shared, served.stateful, 0
+        self._place_of, self.is_stateful = shared.place_of, served.stateful
         self.wake, theirs = socket.socketpair()
         keep_from_children(self.wake)
         memory = os.memfd_create("schedd-doorbell", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
@@ -63,37 +73,44 @@ class Doorbell:
             frame = frames.head(topic, len(hello)) + hello
             socket.send_fds(connection, [frame], [memory, theirs.fileno()], socket.MSG_NOSIGNAL)
         self._words = self._page.words
+        self._is_small = total_bytes(served.outputs) < _WORTH_LEAVING_IN_PLACE
 
     @property
     def is_usable(self) -> bool:
-        return not (self._is_broken or self._words[CLOSED] or len(self._forms) == KEYS)
+        return not (self._is_broken or self._words[CLOSED])
 
     def ring(self, inputs: Mapping[str, Any]) -> Ring | None:
         """None unless they are arrays of numbers, and each is shared or has room in the page."""
-        described = []
+        described, words = [], self._words
         for name, array in inputs.items():
             if type(array) is not np.ndarray:
                 return None
-            place = (
-                self._shared.place_of(array) if array.nbytes >= _WORTH_LEAVING_IN_PLACE else None
-            )
+            place = self._place_of(array) if array.nbytes >= _WORTH_LEAVING_IN_PLACE else None
             described.append((name, array.dtype, array.shape, place))
-        if (found := tuple(described)) not in self._forms:
-            self._forms[found] = self._new_form(inputs, {each[0] for each in found if each[-1]})
-        if (form := self._forms[found]) is None:
+        try:
+            form = self._forms[found := tuple(described)]
+        except KeyError:
+            form = self._new_form(inputs, {each[0] for each in found if each[-1]})
+            self._forms[found] = form
+            self._is_broken |= len(self._forms) >= KEYS  # a new doorbell begins afresh
+        if form is None or self._is_broken or words[CLOSED]:
             return None
         for name, room in form.copies:
             room[...] = inputs[name]
-        self._number += 1
-        self._unheard = self._number * self._is_stateful
-        self._page.tokens[self._token].reset(offered=True)
-        fence()
-        self._words[BELL] = self._number * KEYS + form.key
+        if REORDERS_STORES:
+            fence()
+        self._number = number = self._number + 1
+        words[BELL] = number * KEYS + form.key
         try:
+            if not words[POLLING]:  # then the daemon does not expect it either, and must preempt
+                self._connection.send(_POKE, _NO_WAIT)
             self.wake.send(b"!", _NO_WAIT)
         except OSError:
             self._is_broken = True
-        return Ring(self._id, self._number, form.key, form.in_place, form.in_page, self._token)
+        self._page.tokens[self._token].reset(offered=True)
+        if not number % _DRAIN_EVERY:
+            self.drain()
+        return Ring(self._id, number, form.key, form.in_place, form.in_page, self._token)
 
     def is_done(self) -> bool:
         return self._words[DONE] == self._number
@@ -117,25 +134,28 @@ class Doorbell:
 
     def claim(self, sent_ns: int, deadline_ns: float) -> Success | None:
         """None if the outcome is the daemon's to give, as that of a late job is."""
-        page, words = self._page, self._words
-        if not (self.is_done() and time.monotonic_ns() <= deadline_ns):
-            return None
-        if not page.tokens[self._token].take():
+        in_time = self._words[DONE] == self._number and time.monotonic_ns() <= deadline_ns
+        if not (in_time and self._page.tokens[self._token].take()):
             return None
         self._token ^= 1
-        outputs = {name: array.copy() for name, array in page.outputs.items()}
-        timing = protocol.timing_of(sent_ns, words[BEGAN_NS], words[ENDED_NS], words[STEP])
-        return Success(outputs, timing)
+        return self._read(sent_ns)
 
-    def note_reply(self) -> None:
-        self._unheard = 0
+    def rehearse(self) -> None:
+        """While the job runs. Code that last ran a period ago takes three times as long."""
+        self.drain()
+        if self._is_small:
+            Result(self._read(0))
 
-    def wait_until_heard(self, give_up: float) -> None:
-        """Until the daemon has the latest step that was rung, so that no other can overtake it."""
-        while self._words[HEARD] < self._unheard and not self._words[CLOSED] and self.drain():
-            if time.monotonic() > give_up:
-                raise TimeoutError
-            time.sleep(_HEARD_POLL_S)
+    def _read(self, sent_ns: int) -> Success:
+        words = self._words
+        outputs = {name: array.copy() for name, array in self._page.outputs.items()}
+        return Success(
+            outputs, protocol.timing_of(sent_ns, words[BEGAN_NS], words[ENDED_NS], words[STEP])
+        )
+
+    def has_heard(self, ring: Ring) -> bool:
+        """Whether the daemon has the job of that ring, or never will."""
+        return self._words[HEARD] >= ring.number or bool(self._words[CLOSED]) or not self.drain()
 
     def close(self) -> None:
         self._is_broken = True
@@ -157,59 +177,3 @@ class Doorbell:
             for names in (in_place, dict(copies))
         )
         return _Form(len(self._forms), placed, copied, copies)
-
-
-class Ringer:
-    """A client's use of one workload's doorbell, which must keep the order of its jobs."""
-
-    def __init__(self, connect: Callable[[], socket.socket], topic: str) -> None:
-        self._connect, self._topic = connect, topic
-        self.doorbell: Doorbell | None = None
-        self._channel: object = None  # that carried the job of the latest ring
-        self._lock = threading.Lock()
-        self._open_jobs, self._is_stale = 0, False
-        self._opened = -float("inf")
-
-    def enter(
-        self, inputs: Mapping[str, Any] | None, channel: object, give_up: float
-    ) -> Ring | None:
-        """Before each job is sent. It rings for those inputs if no other job is open."""
-        with self._lock:
-            self._open_jobs += 1
-            if not (doorbell := self.doorbell):
-                return None
-            if channel is not self._channel:
-                doorbell.wait_until_heard(give_up)
-            if inputs is None or self._open_jobs > 1 or self._is_stale or not doorbell.is_usable:
-                return None
-            self._channel = channel
-            return doorbell.ring(inputs)
-
-    def leave(self, *, answered: bool) -> None:
-        """The daemon may not have read a job that got no answer, and a ring would overtake it."""
-        with self._lock:
-            self._open_jobs -= 1
-        if self._is_stale or not answered:
-            self.close()
-
-    def renew(self, served: WorkloadStatus, shared: SharedTensors) -> None:
-        """By a job that has been sent. Without a doorbell, all is just slower."""
-        with self._lock:
-            is_due = self._open_jobs == 1 and time.monotonic() > self._opened + _REOPEN_S
-            if is_due and not (self.doorbell and self.doorbell.is_usable):
-                self._drop()
-                self._opened = time.monotonic()
-                with contextlib.suppress(OSError):
-                    self.doorbell = Doorbell(self._connect(), self._topic, served, shared)
-
-    def close(self) -> None:
-        """Once no job is open."""
-        with self._lock:
-            self._is_stale = True
-            if not self._open_jobs:
-                self._drop()
-
-    def _drop(self) -> None:
-        if self.doorbell:
-            self.doorbell.close()
-        self.doorbell, self._is_stale = None, False
