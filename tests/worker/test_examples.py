@@ -4,7 +4,6 @@ import json
 import re
 import tomllib
 import wave
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,6 +17,7 @@ from schedd.daemon.control.profile_cache import model_key
 from schedd.daemon.workers.specs import source_of
 from schedd.errors import DeviceError, ScheddError
 from schedd.example import Example
+from schedd.protocol.status import Status, WorkloadStatus
 from schedd.runtimes.base import Source, Target
 from schedd.samples import Samples
 from schedd.signature import Signature, Size
@@ -110,7 +110,8 @@ def test_a_fault_on_the_device_is_put_down_to_made_up_values_too(source):
 def test_verify_sends_the_example():
     config = Config(workloads={"m": {"model": "m.onnx", "example": {"n": 7}, **critical(9, 1)}})
     inputs = {"n": TensorSpec("int64", (1,))}
-    status = SimpleNamespace(workloads={"m": SimpleNamespace(inputs=inputs, sizes={})})
+    served = WorkloadStatus(kind="model", class_="critical", ready=True, inputs=inputs)
+    status = Status("ready", workloads={"m": served})
     (stream,) = streams_of("m", config, status, 1)
     assert {job["n"].item() for job in stream.jobs} == {7}
 
