@@ -189,6 +189,7 @@ class Connection:
         self._reader = FrameReader(sock, on_head, on_body, takes_descriptor, max_topic_bytes)
         self._more: asyncio.Handle | None = None
         self._outbox: deque[tuple[bytes | bytearray | Spool, int]] = deque()  # each with its size
+        self._reset = 0
         self._sent = 0  # of the first in the outbox
         self.backlog = 0  # bytes that the other end has not taken yet
         self.closed = False
@@ -268,13 +269,20 @@ class Connection:
                 if self.closed:
                     return
                 if not ((self._must_wait() or self._reader.step()) and self._reader.unread):
-                    return
+                    if self.closed or not self._was_reset():
+                        return
+                    break
             self._more = self._loop.call_soon(self._read_more)
         except OSError:
             self.close()
         except BaseException:  # the position in the stream is lost
             self.close()
             raise
+
+    def _was_reset(self) -> bool:
+        """By a peer that left something unread. uvloop then calls the reader one last time."""
+        self._reset = self._reset or self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        return bool(self._reset)
 
     def _read_more(self) -> None:
         self._more = None
