@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(schedd LANGUAGES CXX)
 include(GNUInstallDirs)
-find_package(nlohmann_json 3.7 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
 
 add_library(schedd_client INTERFACE)
 add_library(schedd::client ALIAS schedd_client)

@@ -1,3 +1,3 @@
 include(CMakeFindDependencyMacro)
-find_dependency(nlohmann_json 3.7)
+find_dependency(nlohmann_json 3.9)
 include(${CMAKE_CURRENT_LIST_DIR}/schedd-targets.cmake)

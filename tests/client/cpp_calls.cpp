@@ -1,4 +1,5 @@
 // Calls the daemon that test_cpp.py runs, and says on stdout when to kill and to start it.
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <schedd/client.hpp>
@@ -57,6 +58,65 @@ void tensors_and_text(schedd::Client& client) {
   CHECK(removed == 2 && pick(ring.slice(1), 0, "")["y"].values<float>() == Floats{3});
 }
 
+// Each result must come while the daemon is stopped. Gives how many jobs ended ok.
+int doorbells_and_modes() {
+  schedd::Client client("ringing");
+  const pid_t daemon = client.wait_ready()["pid"];
+  int jobs = 0;
+  const auto usually = [&](const char* workload, const schedd::Inputs& inputs) {
+    const auto result = client.infer(workload, inputs);
+    THROWN(schedd::JobRefused, client.infer("unknown"));  // by now, the worker is armed again
+    return ++jobs, result;
+  };
+  const auto prime = [&](const char* workload, const schedd::Inputs& inputs) {
+    for (int job = 0; job < 4; ++job) usually(workload, inputs);
+    return usually(workload, inputs);
+  };
+  const auto while_stopped = [&](const char* workload, const schedd::Inputs& inputs,
+                                 schedd::JobOptions options = {}) {
+    ::kill(daemon, SIGSTOP);
+    const std::shared_ptr<void> resume(nullptr, [&](void*) { ::kill(daemon, SIGCONT); });
+    return client.infer(workload, inputs, options);
+  };
+  const auto rung = [&](const char* workload, const schedd::Inputs& inputs) {
+    const auto result = while_stopped(workload, inputs);
+    THROWN(schedd::JobRefused, client.infer("unknown"));
+    return ++jobs, result;
+  };
+
+  const auto frames = client.shared_array<float>({2, 20'000});
+  const auto step = [&](size_t frame, float gain) {
+    return schedd::Inputs{{"x", frames.slice(frame)}, {"gain", {Floats{gain}, {1}}}};
+  };
+  prime("armed", step(0, 0));
+  prime("armed", step(1, 0));
+  frames[7] = 1;
+  frames[20'007] = 10;
+  CHECK(rung("armed", step(0, 2))["total"].values<float>() == Floats{2});
+  const auto second = rung("armed", step(1, 3));
+  CHECK(second["total"].values<float>() == Floats{32} && second["peak"].values<float>()[0] == 10);
+  CHECK(second.timing.step == 12u && second.timing.run_ms > 0 && second.timing.transit_ms > 0);
+
+  const auto picture = [](uint8_t level) {
+    return schedd::Inputs{{"x", {std::vector<uint8_t>(6 * 8 * 3, level), {6, 8, 3}}}};
+  };
+  const auto placement = prime("framed", picture(1))["placement"].values<float>();
+  const auto framed = rung("framed", picture(9));
+  CHECK(framed["y"].values<uint8_t>() == std::vector<uint8_t>(12, 9));
+  CHECK(framed["placement"].values<float>() == placement && placement[4] == 8);
+
+  // A ring gets round neither a mode nor a deadline.
+  CHECK(THROWN(schedd::JobRefused, client.set_mode("asleep")).reason == Reason::bad_input);
+  CHECK(THROWN(schedd::JobRefused, client.set_mode("")).reason == Reason::bad_input);
+  CHECK(client.set_mode("blind")["mode"] == "blind");
+  CHECK(THROWN(schedd::JobRefused, usually("framed", picture(1))).reason == Reason::inactive);
+  CHECK(usually("armed", step(0, 1))["total"].values<float>() == Floats{33});
+  CHECK(says(THROWN(schedd::Unavailable, while_stopped("armed", step(0, 100), {1e-6, 0.3})),
+             "nothing came"));
+  CHECK(usually("armed", step(0, 1))["total"].values<float>() == Floats{34});
+  return jobs;
+}
+
 int main() try {
   std::vector<std::string> overran;
   schedd::ClientOptions options;
@@ -65,6 +125,7 @@ int main() try {
   schedd::Client client("cpp", options);
   CHECK(client.wait_ready()["workloads"].contains("sum"));
   tensors_and_text(client);
+  std::cout << doorbells_and_modes() << std::endl;
 
   const auto x = client.shared_array<float>({1});
   const auto add = [&](float value, schedd::JobOptions job = {}) {

@@ -5,8 +5,10 @@
 #include <cstdlib>
 #include <fstream>
 #include <set>
+#include <variant>
 
 #include "connection.hpp"
+#include "doorbell.hpp"
 #include "errors.hpp"
 #include "hold.hpp"
 #include "tensors.hpp"
@@ -42,10 +44,10 @@ class Client {
   }
 
   // Gives the daemon's status once every workload is ready, whether or not its broker is.
-  nlohmann::json wait_ready(std::optional<double> timeout_s = {}) {
-    const auto is_ready = [](const json& status) {
+  Json wait_ready(std::optional<double> timeout_s = {}) {
+    const auto is_ready = [](const Json& status) {
       if (status.at("state") != "degraded") return status.at("state") == "ready";
-      for (const auto& each : status.value("workloads", json::object()))
+      for (const auto& each : status.value("workloads", Json::object()))
         if (each.contains("partition") && each.at("ready") != true) return false;
       return true;
     };
@@ -66,15 +68,30 @@ class Client {
   Result infer(const std::string& workload, const Inputs& inputs = {},
                const JobOptions& options = {}) {
     const auto job = begin(workload, options);
-    // If no outcome comes, the segment goes with this call. The job then moves no state.
+    const bool is_plain = !options.reset && !options.seed && options.deadline_ms.value_or(1) > 0;
+    // If no outcome comes, these go with this call. The job then moves no state, and no later ring
+    // overtakes it.
     auto scratch = std::move(scratch_);
-    if (!scratch || !scratch->exists()) scratch = std::make_unique<detail::Segment>(prefix_, 0);
-    const auto reply = exchange(job, "shm", "cancel", [&] {
+    auto doorbell = doorbells_.extract(workload);
+    std::string ring;
+    submit(job, [&] {
+      if (doorbell && !doorbell.mapped()->is_usable(*connection_)) doorbell = {};
+      ring = doorbell && is_plain ? doorbell.mapped()->ring(inputs, prefix_) : "";
+      if (served(workload).value("streams", false))
+        throw JobRefused("bad_input", workload + " streams, and the C++ client takes no streams");
+      if (!scratch || !scratch->exists()) scratch = std::make_unique<detail::Segment>(prefix_, 0);
       auto request = request_for(job, options);
       stage(inputs, *scratch, request);
-      return request;
+      return Frame{topic("jobs", job) + "shm" + ring, serialised(request)};
     });
+    auto outcome = await(job, "cancel", ring.empty() ? nullptr : doorbell.mapped().get());
     scratch_ = std::move(scratch);
+    if (doorbell)
+      doorbells_.insert(std::move(doorbell));
+    else if (is_plain)
+      open_doorbell(workload);
+    if (auto* claimed = std::get_if<Result>(&outcome)) return std::move(*claimed);
+    const auto& reply = std::get<Json>(outcome);
     if (reply.value("reason", "") == "state_lost") stepped_.erase(workload);
     throw_unless_ok(reply);
     Result result{{}, timing_of(reply)};
@@ -87,7 +104,9 @@ class Client {
   // Waits for an external workload's lease, and throws as `infer` does.
   Hold hold(const std::string& workload, const JobOptions& options = {}) {
     const auto job = begin(workload, options);
-    const auto reply = exchange(job, "hold", "release", [&] { return request_for(job, options); });
+    submit(job,
+           [&] { return Frame{topic("jobs", job) + "hold", request_for(job, options).dump()}; });
+    const auto reply = std::get<Json>(await(job, "release"));
     throw_unless_ok(reply);
     Hold held;
     held.hold_ms_ = reply.at("hold_ms").get<double>();
@@ -102,16 +121,34 @@ class Client {
     return held;
   }
 
+  // Gives the status once that mode is in force. Throws `JobRefused` if there is none of that name.
+  Json set_mode(const std::string& mode, std::optional<double> timeout_s = {}) {
+    auto job = begin("mode", {{}, timeout_s});
+    job.workload = "(mode)";  // as its reply's topic has it
+    const auto request = "schedd/" + options_.node + "/mode/" + name_ + "/" + job.id;
+    submit(job, [&] { return Frame{request, mode.substr(0, 257)}; });  // no name is that long
+    const auto reply = std::get<Json>(await(job, nullptr));
+    throw_unless_ok(reply);
+    const auto shows_it = [&, serial = connection_->serial()](const Json& status) {
+      return status.value("switches", 0) >= reply.at("switches") || connection_->serial() != serial;
+    };
+    if (!connection_->wait_for(shows_it, job.give_up())) throw timed_out(job.timeout_s);
+    return connection_->status();
+  }
+
   Client(Client&&) = default;
 
  private:
-  using json = nlohmann::json;
   using Clock = detail::Clock;
+  using Frame = detail::Frame;
 
   struct Job {
     std::string workload, id;
     double timeout_s;
+    std::optional<double> deadline_ms;
     Clock::time_point sent;
+
+    Clock::time_point give_up() const { return detail::after(sent, timeout_s * 1e3); }
   };
 
   static const std::string& checked(const std::string& name) {
@@ -151,7 +188,7 @@ class Client {
 
   Job begin(const std::string& workload, const JobOptions& options) {
     return {checked(workload), session_ + "-" + std::to_string(jobs_++),
-            options.timeout_s.value_or(options_.timeout_s), Clock::now()};
+            options.timeout_s.value_or(options_.timeout_s), options.deadline_ms, Clock::now()};
   }
 
   // Up to its encoding.
@@ -160,8 +197,8 @@ class Client {
            job.id + "/";
   }
 
-  json request_for(const Job& job, const JobOptions& options) const {
-    json request;
+  Json request_for(const Job& job, const JobOptions& options) const {
+    Json request;
     request["sent_ns"] = std::chrono::nanoseconds(job.sent.time_since_epoch()).count();
     request["boot_id"] = boot_id_;
     request["session"] = session_;
@@ -173,19 +210,19 @@ class Client {
   }
 
   // Says where each input is, after copying those that the daemon cannot read in place.
-  void stage(const Inputs& inputs, detail::Segment& scratch, json& request) const {
+  void stage(const Inputs& inputs, detail::Segment& scratch, Json& request) const {
     size_t end = 0;
     scratch.share_with(connection_->group());
-    auto& handles = request["inputs"] = json::object();
+    auto& handles = request["inputs"] = Json::object();
     for (const auto& [name, input] : inputs) {
       auto& handle = handles[name] = input.text_;
       if (!handle.is_null()) continue;
-      if (const auto& own = input.segment_; own && own->prefix == prefix_ && own->exists()) {
-        own->share_with(connection_->group());
-        handle["segment"] = own->name;
-        handle["offset"] = input.data_ - own->memory();
+      if (input.lies_under(prefix_)) {
+        input.segment_->share_with(connection_->group());
+        handle["segment"] = input.segment_->name;
+        handle["offset"] = input.offset();
       } else {
-        const auto offset = input.bytes_ ? (end + 255) / 256 * 256 : end;
+        const auto offset = input.bytes_ ? detail::aligned(end) : end;
         scratch.write(input.data_, input.bytes_, offset);
         end = offset + input.bytes_;
         handle["segment"] = scratch.name;
@@ -199,52 +236,87 @@ class Client {
     request["outputs"]["offset"] = end;
   }
 
-  // Gives the job's outcome. If it times out, the daemon is sent `withdrawal`.
+  // Once a daemon serves. The frame is made anew for each connection that it is tried on.
   template <class Make>
-  json exchange(const Job& job, const char* encoding, const char* withdrawal, Make make_request) {
-    const auto give_up = detail::after(job.sent, job.timeout_s * 1e3);
-    const auto serves = [](const json& status) {
-      return status.at("state") != "starting" && status.at("state") != "offline";
+  void submit(const Job& job, Make make_frame) {
+    const auto serves = [](const Json& status) {
+      const auto& state = status.at("state").get_ref<const std::string&>();
+      return state != "starting" && state != "offline";
     };
-    const auto request = topic("jobs", job), result = topic("results", job);
-    double poll_ms;
-    for (bool first = true;; first = false) {
-      if (!connection_->wait_for(serves, give_up) || (!first && Clock::now() >= give_up))
-        throw timed_out(job.timeout_s);
-      poll_ms = poll_time(job.workload);
-      if (connection_->send(request + encoding, serialised(make_request()), give_up)) break;
+    while (connection_->wait_for(serves, job.give_up())) {
+      if (connection_->send(make_frame(), job.give_up())) return;
+      if (Clock::now() >= job.give_up()) break;
     }
-    const auto sleep_from = detail::after(Clock::now(), poll_ms);
-    while (const auto frame = connection_->next(give_up, sleep_from))
-      if (frame->topic.rfind(result, 0) == 0) return json::parse(frame->payload);
-    if (!connection_->connected())
-      throw Unavailable("no reply will come: " + connection_->situation());
-    connection_->send(request + withdrawal, "", give_up);
     throw timed_out(job.timeout_s);
   }
 
-  // How soon a short critical job on a GPU is back. It throws for a workload that streams.
-  double poll_time(const std::string& workload) const {
+  // The daemon's reply, or the result that was claimed. At a timeout, `withdrawal` is sent.
+  std::variant<Json, Result> await(const Job& job, const char* withdrawal,
+                                   detail::Doorbell* rung = nullptr) {
+    const auto result = topic("results", job);
+    const auto give_up = job.give_up();
+    // It polls at first, because waking a thread can take longer than the rest of a trip.
+    const auto sleep_from = std::min(give_up, detail::after(Clock::now(), poll_ms(job.workload)));
+    const auto due = claim_by(job);
+    for (auto now = Clock::now();; now = Clock::now()) {
+      const int wake = rung ? rung->drain() : -1;
+      if (rung && rung->is_done_by(std::min(sleep_from, detail::after(now, 0.05)))) {
+        if (Clock::now() <= due)  // a late job's outcome is the daemon's to give
+          if (auto claimed = rung->claim(job.sent)) return std::move(*claimed);
+        rung = nullptr;
+      }
+      while (const auto frame = connection_->next())
+        if (frame->topic.rfind(result, 0) == 0) return Json::parse(frame->payload);
+      if (!connection_->connected())
+        throw Unavailable("no reply will come: " + connection_->situation());
+      if (now >= sleep_from && !connection_->ready(POLLIN, give_up, wake)) break;
+    }
+    if (withdrawal) connection_->send({topic("jobs", job) + withdrawal, ""}, give_up);
+    throw timed_out(job.timeout_s);
+  }
+
+  // At most once a second, as the daemon may have no room for it.
+  void open_doorbell(const std::string& workload) {
+    if (!served(workload).value("armed", false) || Clock::now() < reopen_[workload]) return;
+    reopen_[workload] = detail::after(Clock::now(), 1000);
+    const auto hello = "schedd/" + options_.node + "/doorbells/" + workload + "/" + name_;
+    if (auto doorbell = detail::Doorbell::open(*connection_, hello, served(workload)))
+      doorbells_[workload] = std::move(doorbell);
+  }
+
+  // Its entry in the latest status, or an empty one.
+  const Json& served(const std::string& workload) const {
+    static const auto none = Json::object();
     const auto& status = connection_->status();
-    if (!status.contains("workloads") || !status["workloads"].contains(workload)) return 0;
-    const auto& served = status["workloads"][workload];
-    if (served.value("streams", false))
-      throw JobRefused("bad_input", workload + " streams, and the C++ client takes no streams");
-    const auto run_ms = served.value("run_ms", 0.0);
-    const bool is_short = status.value("device", "") != "cpu" && served.at("class") == "critical" &&
-                          served.at("kind") == "model" && run_ms > 0 && run_ms <= 2;
+    const bool is_known = status.contains("workloads") && status["workloads"].contains(workload);
+    return is_known ? status["workloads"][workload] : none;
+  }
+
+  Clock::time_point claim_by(const Job& job) const {
+    const auto& entry = served(job.workload);
+    const auto most_ms = entry.value("armed", false) ? entry.value("deadline_ms", 0.0) : 0.0;
+    return detail::after(job.sent, std::min(most_ms, job.deadline_ms.value_or(most_ms)));
+  }
+
+  // How soon a short critical job on a GPU is back.
+  double poll_ms(const std::string& workload) const {
+    const auto& entry = served(workload);
+    const auto run_ms = entry.value("run_ms", 0.0);
+    const bool is_short = run_ms > 0 && run_ms <= 2 && entry.value("class", "") == "critical" &&
+                          entry.value("kind", "") == "model" &&
+                          connection_->status().value("device", "") != "cpu";
     return is_short ? std::min(2 * run_ms, 2.0) + 0.5 : 0;
   }
 
-  static std::string serialised(const json& request) {
+  static std::string serialised(const Json& request) {
     try {
       return request.dump();
-    } catch (const json::type_error& error) {
+    } catch (const Json::type_error& error) {
       throw JobRefused("bad_input", std::string("expected text in UTF-8; got: ") + error.what());
     }
   }
 
-  static void throw_unless_ok(const json& reply) {
+  static void throw_unless_ok(const Json& reply) {
     const auto& status = reply.at("status");
     if (status == "ok") return;
     const auto reason = reply.value("reason", ""), text = reply.value("detail", "");
@@ -253,7 +325,7 @@ class Client {
     throw JobFailed(reason, text);
   }
 
-  static Timing timing_of(const json& reply) {
+  static Timing timing_of(const Json& reply) {
     const auto& given = reply.at("timing");
     const auto ms = [&](const char* key) { return given.value(key, 0.0); };
     Timing timing{ms("queue_ms"),
@@ -268,7 +340,7 @@ class Client {
   }
 
   Unavailable timed_out(double seconds) const {
-    return Unavailable("nothing came in " + json(seconds).dump() +
+    return Unavailable("nothing came in " + Json(seconds).dump() +
                        " s: " + connection_->situation());
   }
 
@@ -278,6 +350,8 @@ class Client {
   std::shared_ptr<detail::Connection> connection_;
   std::unique_ptr<detail::Segment> scratch_;  // for outputs, and for inputs that were copied
   std::set<std::string> stepped_;             // the workloads that should have a state of its
+  std::map<std::string, std::unique_ptr<detail::Doorbell>> doorbells_;  // by workload
+  std::map<std::string, Clock::time_point> reopen_;
   uint64_t jobs_ = 0;
 };
 

@@ -6,13 +6,13 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <array>
 #include <chrono>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <thread>
 #include <vector>
 
-#include "segment.hpp"
+#include "tensors.hpp"
 
 namespace schedd::detail {
 
@@ -26,6 +26,12 @@ inline Clock::time_point after(Clock::time_point start, double ms) {
 
 struct Frame {
   std::string topic, payload;
+
+  std::string bytes() const {
+    const uint32_t lengths[] = {htole32(static_cast<uint32_t>(topic.size())),
+                                htole32(static_cast<uint32_t>(payload.size()))};
+    return std::string(reinterpret_cast<const char*>(lengths), 8) + topic + payload;
+  }
 };
 
 class Connection {
@@ -38,7 +44,8 @@ class Connection {
   }
 
   bool connected() const { return static_cast<bool>(socket_); }
-  const nlohmann::json& status() const { return status_; }
+  uint64_t serial() const { return serial_; }  // it changes with each new connection
+  const Json& status() const { return status_; }
   // The group through which a daemon of another user reads this client's segments.
   std::optional<gid_t> group() const { return group_; }
 
@@ -47,7 +54,7 @@ class Connection {
   bool wait_for(Condition is_wanted, Clock::time_point give_up) {
     while (true) {
       if (!socket_) connect();
-      while (next(Clock::time_point{}, {})) {
+      while (next()) {
       }  // replies to calls that gave up
       if (!status_.is_null() && is_wanted(status_)) return true;
       const auto now = Clock::now();
@@ -60,10 +67,8 @@ class Connection {
   }
 
   // False if the daemon did not get the whole of it, and so has no job.
-  bool send(const std::string& topic, const std::string& payload, Clock::time_point give_up) {
-    const uint32_t lengths[] = {htole32(static_cast<uint32_t>(topic.size())),
-                                htole32(static_cast<uint32_t>(payload.size()))};
-    const auto frame = std::string(reinterpret_cast<const char*>(lengths), 8) + topic + payload;
+  bool send(const Frame& message, Clock::time_point give_up) {
+    const auto frame = message.bytes();
     for (size_t done = 0; socket_ && done < frame.size();) {
       const auto sent = ::send(socket_.get(), &frame[done], frame.size() - done, MSG_NOSIGNAL);
       if (sent >= 0)
@@ -76,15 +81,34 @@ class Connection {
     return connected();
   }
 
-  // The next frame that is not a status. None at `give_up`, or if the connection ends.
-  // Until `sleep_from` it polls, because waking a thread can take longer than the rest of a trip.
-  std::optional<Frame> next(Clock::time_point give_up, Clock::time_point sleep_from) {
+  // Sends a frame with descriptors on a new connection to the same daemon. None if that fails.
+  Descriptor hand_over(const Frame& message, std::array<int, 2> descriptors) const {
+    auto frame = message.bytes();
+    iovec data{frame.data(), frame.size()};
+    alignas(cmsghdr) char control[CMSG_SPACE(sizeof descriptors)] = {};
+    msghdr whole{};
+    whole.msg_iov = &data;
+    whole.msg_iovlen = 1;
+    whole.msg_control = control;
+    whole.msg_controllen = sizeof control;
+    auto* rights = CMSG_FIRSTHDR(&whole);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(sizeof descriptors);
+    std::memcpy(CMSG_DATA(rights), descriptors.data(), sizeof descriptors);
+    auto fresh = dial();
+    const auto sent = ::sendmsg(fresh.get(), &whole, MSG_NOSIGNAL);
+    return sent == static_cast<ssize_t>(frame.size()) ? std::move(fresh) : Descriptor();
+  }
+
+  // The next frame that is not a status, if one has come.
+  std::optional<Frame> next() {
     while (socket_) {
       if (auto frame = take()) {
         // A status comes first, and names the node. A socket that was named may be any node's.
         if (!status_.is_null() && frame->topic != status_topic_) return frame;
         status_topic_ = frame->topic;
-        status_ = nlohmann::json::parse(frame->payload);
+        status_ = Json::parse(frame->payload);
         continue;
       }
       char chunk[16384];
@@ -93,10 +117,22 @@ class Connection {
         unread_.append(chunk, static_cast<size_t>(size));
       else if (!size || errno != EAGAIN)
         close(hung_up);
-      else if (Clock::now() >= std::min(sleep_from, give_up) && !ready(POLLIN, give_up))
+      else
         break;
     }
     return std::nullopt;
+  }
+
+  // False once `give_up` has passed. It may return early, as at a signal, or if `other` is
+  // readable.
+  bool ready(short event, Clock::time_point give_up, int other = -1) const {
+    const auto now = Clock::now();
+    if (now >= give_up) return false;
+    const auto ns = std::chrono::nanoseconds(give_up - now).count();
+    const timespec left{ns / 1'000'000'000, ns % 1'000'000'000};
+    pollfd watched[] = {{socket_.get(), event, 0}, {other, POLLIN, 0}};
+    ::ppoll(watched, 2, &left, nullptr);
+    return true;
   }
 
   std::string situation() const {
@@ -127,19 +163,24 @@ class Connection {
       if (info.st_uid != ::geteuid() || info.st_mode & 022)
         return "its folder is open to another user";
     }
-    sockaddr_un address{};
-    address.sun_family = AF_UNIX;
-    if (path.size() >= sizeof address.sun_path) return describe(ENAMETOOLONG);
-    path.copy(address.sun_path, path.size());
-    Descriptor fresh(::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (!fresh || ::connect(fresh.get(), reinterpret_cast<sockaddr*>(&address), sizeof address)) {
+    if (path.size() >= sizeof address_.sun_path) return describe(ENAMETOOLONG);
+    address_ = {AF_UNIX, {}};
+    path.copy(address_.sun_path, path.size());
+    if (!(socket_ = dial())) {
       const int code = errno;
       return describe(code) + (code == EACCES ? ", so join its group" : "");
     }
-    socket_ = std::move(fresh);
+    ++serial_;
     group_.reset();
     if (!::stat(path.c_str(), &info) && info.st_mode & 020) group_ = info.st_gid;
     return "";
+  }
+
+  Descriptor dial() const {
+    Descriptor fresh(::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    const auto* address = reinterpret_cast<const sockaddr*>(&address_);
+    if (!fresh || ::connect(fresh.get(), address, sizeof address_)) return Descriptor();
+    return fresh;
   }
 
   void close(std::string why) {
@@ -147,17 +188,6 @@ class Connection {
     socket_ = Descriptor();
     status_ = nullptr;
     unread_.clear();
-  }
-
-  // False once `give_up` has passed. It may return early, as at a signal.
-  bool ready(short event, Clock::time_point give_up) const {
-    const auto now = Clock::now();
-    if (now >= give_up) return false;
-    const auto ns = std::chrono::nanoseconds(give_up - now).count();
-    const timespec left{ns / 1'000'000'000, ns % 1'000'000'000};
-    pollfd watched{socket_.get(), event, 0};
-    ::ppoll(&watched, 1, &left, nullptr);
-    return true;
   }
 
   std::optional<Frame> take() {
@@ -174,9 +204,11 @@ class Connection {
   const std::string user_folder_ = "/tmp/schedd-" + std::to_string(::geteuid()) + "/";
   const std::string node_;
   std::vector<std::string> paths_;
+  sockaddr_un address_{};
   Descriptor socket_;
+  uint64_t serial_ = 0;
   std::string status_topic_, unread_, problem_ = "not connected yet";
-  nlohmann::json status_;
+  Json status_;
   std::optional<gid_t> group_;
 };
 

@@ -32,7 +32,7 @@ class [[nodiscard]] Hold {
   double release() {
     if (const auto connection = std::move(connection_)) {
       released_ = detail::Clock::now();
-      connection->send(topic_, "", released_);
+      connection->send({topic_, ""}, released_);
       if (overrun_ms() > 0) on_overrun_(overrun_ms());
     }
     return overrun_ms();

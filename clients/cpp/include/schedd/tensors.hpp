@@ -15,6 +15,7 @@
 
 namespace schedd {
 
+using Json = nlohmann::ordered_json;  // the order of a model's tensors has a meaning
 using Shape = std::vector<size_t>;
 
 // The 16 bits of an IEEE half, for which C++17 has no type.
@@ -45,6 +46,15 @@ inline size_t product(const Shape& shape, size_t unit = 1) {
       throw std::length_error("the shape is too large");
   return unit;
 }
+
+inline size_t item_bytes(const std::string& dtype) {
+  const auto digits = dtype.find_first_of("0123456789");
+  return digits == std::string::npos ? 1 : std::stoul(dtype.substr(digits)) / 8;
+}
+
+inline size_t aligned(size_t offset) { return (offset + 255) / 256 * 256; }
+
+class Doorbell;
 
 }  // namespace detail
 
@@ -96,7 +106,7 @@ class Input {
   Input(std::vector<T> values, Shape shape) : Input(values.data(), std::move(shape)) {
     if (bytes_ != values.size() * sizeof(T))
       throw std::invalid_argument(std::to_string(values.size()) + " values do not fill the shape " +
-                                  nlohmann::json(shape_).dump());
+                                  Json(shape_).dump());
     owned_ = std::make_shared<std::vector<T>>(std::move(values));  // they stay where they are
   }
 
@@ -114,7 +124,15 @@ class Input {
 
  private:
   friend class Client;
-  nlohmann::json text_;
+  friend class detail::Doorbell;
+
+  // Whether the daemon can read it in place, for the client whose segments have that prefix.
+  bool lies_under(const std::string& prefix) const {
+    return segment_ && segment_->prefix == prefix && segment_->exists();
+  }
+  size_t offset() const { return static_cast<size_t>(data_ - segment_->memory()); }
+
+  Json text_;
   std::string dtype_;
   Shape shape_;
   const char* data_ = nullptr;
@@ -156,16 +174,21 @@ class Output {
 
  private:
   friend class Client;
-  Output(std::string name, const nlohmann::json& reply, const detail::Segment& segment)
+  friend class detail::Doorbell;
+
+  // Its values are yet to be filled in.
+  Output(std::string name, std::string dtype, Shape shape)
+      : name_(std::move(name)), dtype_(std::move(dtype)), shape_(std::move(shape)) {
+    allocate();
+  }
+
+  Output(std::string name, const Json& reply, const detail::Segment& segment)
       : name_(std::move(name)) {
     const auto& value = reply.at("outputs").at(name_);
     if (value.is_object()) {
       value.at("dtype").get_to(dtype_);
       value.at("shape").get_to(shape_);
-      const auto digits = dtype_.find_first_of("0123456789");
-      const auto unit = digits == std::string::npos ? 1 : std::stoul(dtype_.substr(digits)) / 8;
-      const auto size = detail::product(shape_, unit);
-      bytes_.reset(new char[size]);
+      const auto size = allocate();
       segment.read(bytes_.get(), size, value.value("offset", size_t{0}));
       return;
     }
@@ -174,7 +197,13 @@ class Output {
     if (texts_.empty()) reply.at("shapes").at(name_).get_to(shape_);
   }
 
-  void add_texts(const nlohmann::json& value, size_t depth) {
+  size_t allocate() {
+    const auto size = detail::product(shape_, detail::item_bytes(dtype_));
+    bytes_.reset(new char[size]);
+    return size;
+  }
+
+  void add_texts(const Json& value, size_t depth) {
     if (value.is_string()) return texts_.push_back(value.get<std::string>());
     if (shape_.size() == depth) shape_.push_back(value.size());
     for (const auto& each : value) add_texts(each, depth + 1);
