@@ -154,10 +154,11 @@ class _Run:
             interleave(bench, self._plan, contenders, self._timer)
         self._programs.close()
         self._time(self._timed, "", seconds)
-        if "uncaptured" in self._timed:
-            with bench.attempt("uncaptured" + ALONE):
-                bench.replace(daemon, {"uncaptured": self._workloads["uncaptured"]})
-                self._time(["uncaptured"], ALONE, seconds)
+        if rows := [row for row in self._timed if row in TIMED]:
+            with bench.attempt("the models" + ALONE):  # which shows what preemption costs them
+                kept = {name: self._workloads[name] for name in map(_workload, rows)}
+                bench.replace(daemon, kept, policy="fifo")
+                self._time(rows, ALONE, seconds)
 
     def _request(self, tokens: int) -> dict[str, object]:
         return {"prompt": self._prompt, "max_tokens": tokens}

@@ -81,17 +81,17 @@ class Session:
             self.write(Model(name, execution=workload.execution))
         return status
 
-    def reload(self, daemon: TrialDaemon, workloads: Mapping[str, Table]) -> Status:
-        status = daemon.reload(LOAD_S, workloads=workloads)
+    def reload(self, daemon: TrialDaemon, workloads: Mapping[str, Table], **keys: str) -> Status:
+        status = daemon.reload(LOAD_S, workloads=workloads, **keys)
         if status.reload and status.reload.problem:
             raise ScheddError(status.reload.problem)
         return status
 
-    def replace(self, daemon: TrialDaemon, workloads: Mapping[str, Table]) -> None:
+    def replace(self, daemon: TrialDaemon, workloads: Mapping[str, Table], **keys: str) -> None:
         """Reloads, and waits for the workers that are left out to end, which disturbs a device."""
         before = _worker_pids(daemon.wait_ready(LOAD_S))
         children = psutil.Process(daemon.process.pid).children(recursive=True)
-        leaving = before - _worker_pids(self.reload(daemon, workloads))
+        leaving = before - _worker_pids(self.reload(daemon, workloads, **keys))
         psutil.wait_procs([child for child in children if child.pid in leaving], _LEAVE_S)
 
     def bare(self, tables: Mapping[str, Table], **env: str) -> Remote:
