@@ -17,7 +17,13 @@ _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE, _HUFFMAN, _SCAN, _METADATA, _ADOBE = 0xC0, 0xC4, 0xDA, 0xE1, 0xEE
 _PLAIN = {0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {_ADOBE}  # that one may change the colours
 _MOST_MARKERS = 32
-_SAMPLINGS = (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")  # grey, 444, 422, 420
+# Those of its components, and their names. Grey has none.
+SAMPLINGS = {
+    b"\x11\x11\x11": "4:4:4",
+    b"\x21\x11\x11": "4:2:2",
+    b"\x11": None,
+    b"\x22\x11\x11": "4:2:0",
+}
 # An orientation other than 1: in EXIF of either byte order, or in XMP.
 _TURNED = re.compile(
     rb"\x01\x12\0[^\0]\0\0\0\x01(?!\0\x01\0\0)|\x12\x01[^\0]\0\x01\0\0\0(?!\x01\0)"
@@ -29,27 +35,28 @@ _MOST_METADATA_BYTES = 8 * 1024  # that are searched for it; EXIF has it before 
 class Header(NamedTuple):
     width: int
     height: int
+    sampling: bytes
     scan: int  # where its marker starts
-    tables: list[Bytes]  # Huffman's, which a UVC camera leaves out
+    tables: list[bytes]  # Huffman's, which a UVC camera leaves out
 
 
-def read_header(file: Bytes) -> Header | None:
+def read_header(file: Bytes | memoryview) -> Header | None:
     """None unless it is an upright baseline JPEG of one scan, in grey or in YCbCr."""
-    at, size, components, tables = len(_START), None, 0, []
-    for _ in range(_MOST_MARKERS if file.startswith(_START) else 0):
+    at, frame, components, tables = len(_START), None, 0, []
+    for _ in range(_MOST_MARKERS if file[:2] == _START else 0):
         if at + 4 > len(file) or file[at] != 0xFF:
             return None
         kind, length = struct.unpack_from(">BH", file, at + 1)
-        body = file[at + 4 : at + 2 + min(length, _MOST_METADATA_BYTES)]
+        body = bytes(file[at + 4 : at + 2 + min(length, _MOST_METADATA_BYTES)])
         if kind == _SCAN:
-            return Header(*size, at, tables) if size and body[:1] == bytes([components]) else None
+            return Header(*frame, at, tables) if frame and body[:1] == bytes([components]) else None
         if kind == _HUFFMAN:
-            tables.append(file[at : at + 2 + length])
-        elif kind == _BASELINE and not size and body[7::3] in _SAMPLINGS:
+            tables.append(bytes(file[at : at + 2 + length]))
+        elif kind == _BASELINE and not frame and body[7::3] in SAMPLINGS:
             bits, height, width, components = struct.unpack_from(">BHHB", body)
             if bits != 8 or body[6::3] == b"RGB":
                 return None
-            size = width, height
+            frame = width, height, body[7::3]
         elif kind not in _PLAIN or (kind == _METADATA and _TURNED.search(body)):
             return None
         at += 2 + length
@@ -79,6 +86,6 @@ def store(file: Bytes, room: int = 0) -> Array:
     return np.frombuffer(b"".join(parts), np.uint8)
 
 
-def stored_in(array: Array) -> bytes:
+def stored_in(array: Array) -> Array:
     length = int.from_bytes(array[:LENGTH_BYTES].tobytes(), "little")
-    return array[LENGTH_BYTES : LENGTH_BYTES + length].tobytes()
+    return array[LENGTH_BYTES : LENGTH_BYTES + length]

@@ -16,7 +16,7 @@ from tests.served_frames import ECHO, SIZE, camera, levels_from_the_cpus
 from tests.support import connect, external, serving
 
 pytestmark = pytest.mark.gpu
-MOST_LEVELS, MEAN_LEVELS = 4, 0.6  # that nvJPEG's pixels differ by, once they are resized
+MOST_LEVELS, MEAN_LEVELS = 1, 0.05  # that nvJPEG's pixels differ by, once they are resized
 COPY = """extern "C" __global__ void copy(const float *x, float *y) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     y[i] = x[i];
@@ -44,18 +44,32 @@ def test_the_kernels_give_the_references_pixels():
         assert_as_the_reference(arrays.download(runner, place, how.canvas.spec), of, data, *tensor)
 
 
+def copying_kernel(folder):
+    (folder / "copy.cu").write_text(COPY)
+    outputs = {"y": served_frames.tensor(*served_frames.CAMERA)}
+    kernel = {"grid": 108, "block": 256, "outputs": outputs}
+    return camera({"model": str(folder / "copy.cu"), "kernel": kernel})
+
+
+async def test_a_green_context_takes_frames(tmp_path):
+    """Before the other daemon starts, as a GPU has only one."""
+    workloads = {"kernel": copying_kernel(tmp_path) | {"partition": "small"}}
+    device, partitions = {"id": "cuda:0", "split": "green"}, {"small": {"sms": 8}, "rest": {}}
+    with serving(None, workloads, device=device, partitions=partitions) as daemon:
+        async with connect(daemon) as client:
+            await served_frames.check_raw_frames(client, "kernel")
+            await served_frames.check_files(client, "kernel", MOST_LEVELS)
+
+
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     import onnxruntime
 
     folder = tmp_path_factory.mktemp("frames")
-    (folder / "copy.cu").write_text(COPY)
-    outputs = {"y": served_frames.tensor(*served_frames.CAMERA)}
-    kernel = {"grid": 108, "block": 256, "outputs": outputs}
     workloads = served_frames.workloads()
     for name in workloads.keys() - {"camera"}:
         workloads[name]["group"] = "others"
-    workloads["kernel"] = camera({"model": str(folder / "copy.cu"), "kernel": kernel})
+    workloads["kernel"] = copying_kernel(folder)
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         workloads["onnx"] = camera({"model": str(write(folder / "echo.onnx", ECHO))})
     with serving(None, workloads | {"rival": external(1)}, device={"id": "cuda:0"}) as daemon:
@@ -92,8 +106,8 @@ async def test_nvjpeg_comes_close_to_pillow(daemon):
         "UVC": without_tables(saved(photo, "JPEG", subsampling="4:2:2")),
     }
     async with connect(daemon) as client:
-        if "nvJPEG is missing" in daemon.log:
-            pytest.skip("needs nvJPEG")
+        if "nvJPEG is missing" in daemon.log or "no JPEG engine" in daemon.log:
+            pytest.skip("needs nvJPEG and a JPEG engine")
         assert decodes_jpegs(client, "camera"), daemon.log
         gaps = {}
         for kind, file in files.items():
@@ -104,11 +118,10 @@ async def test_nvjpeg_comes_close_to_pillow(daemon):
 
 
 async def test_a_jpeg_that_lost_data_is_refused(daemon):
-    whole = saved(photograph(*SIZE), "JPEG")
-    with_restarts = saved(photograph(*SIZE), "JPEG", restart_marker_rows=1)
+    kinds = [{}, {"restart_marker_rows": 1}, {"subsampling": "4:2:2"}, {"subsampling": "4:4:4"}]
     async with connect(daemon) as client:
-        for file in (whole, with_restarts):
+        for file in (saved(photograph(*SIZE), "JPEG", **kind) for kind in kinds):
             with pytest.raises(JobRefused, match="is truncated"):
-                await client.infer("camera", x=file[:9000] + file[15000:])
+                await client.infer("camera", x=file[:9000] + file[10024:])
             result = await client.infer("camera", x=file)
             assert levels_from_the_cpus(result, file).max() <= MOST_LEVELS + 1e-3

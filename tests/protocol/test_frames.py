@@ -75,7 +75,7 @@ def test_an_example_is_filmed_in_each_format():
         gap = np.abs(pixels(of, filmed(of, saved(PICTURE))) - np.asarray(PICTURE, int))
         assert gap.mean() < 8
     of = frame("jpeg", 320, 240, max_bytes=30_000)
-    assert 25_000 < len(file := image_jpeg.stored_in(filmed(of))) <= 30_000
+    assert 25_000 < len(file := image_jpeg.stored_in(filmed(of)).tobytes()) <= 30_000
     assert opened(file).size == (320, 240)
 
 
@@ -124,7 +124,10 @@ def test_a_declared_jpeg_is_left_to_its_job():
         saved(PICTURE.convert("L"), "JPEG"),
     ]:
         inputs, specs = request(x=file)
-        assert (image_jpeg.stored_in(inputs["x"]), specs) == (file, {"x": frame("jpeg").spec})
+        assert (bytes(image_jpeg.stored_in(inputs["x"])), specs) == (
+            file,
+            {"x": frame("jpeg").spec},
+        )
 
 
 def test_any_other_file_is_left_to_the_codec_process():

@@ -83,7 +83,7 @@ class _Frames:
 
     def gpu_bytes(self) -> int:
         every = (source for sources in self.sources.values() for source in sources.values())
-        return sum(source.decoder.gpu_bytes() for source in every if source.decoder)
+        return sum(source.decoder.hidden_bytes for source in every if source.decoder)
 
 
 class _Shapes:

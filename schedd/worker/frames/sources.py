@@ -60,7 +60,7 @@ class FrameSource:
 
     def decode(self, stored: Array) -> None:
         if self.decoder:
-            self.decoder.enqueue(image_jpeg.stored_in(stored))
+            self.decoder.decode(image_jpeg.stored_in(stored))
 
     def enqueue(self, place: int) -> None:
         self._converter.enqueue(self.decoder.address if self.decoder else place, place)
