@@ -5,6 +5,7 @@ gives the CPU time that the codec process takes for a file, and what `draft` cha
 """
 
 import argparse
+import functools
 import io
 import time
 import timeit
@@ -82,6 +83,8 @@ def ways(client):
     for file in (small, jpeg):
         found[f"JPEG, {len(file) // 1000} KB"] = sending("framed", file), tensor(ImageFile(file))
     found["the same by infer_image"] = (lambda: client.infer_image("framed", jpeg)), ready
+    by_shm = functools.partial(client.infer, "framed", {"image": jpeg}, encoding="shm")
+    found["the same in shared memory"] = by_shm, ready
     found["the same, undeclared"] = sending("plain", jpeg), ready
     return found
 

@@ -105,8 +105,9 @@ async def check_files(client, name, most_levels):
             result = await client.infer(name, {"x": file}, encoding=encoding)
         assert levels_from_the_cpus(result, file).max() <= most_levels + 1e-3
         np.testing.assert_allclose(result["placement"], PLACED)
-    for other in (saved(scene(192, 96), "JPEG"), saved(scene(192, 96))):
-        result = await client.infer(name, x=other)
+    for kind, encoding in (("JPEG", "shm"), ("PNG", "tensors")):
+        other = saved(scene(192, 96), kind)
+        result = await client.infer(name, {"x": other}, encoding=encoding)
         assert levels_from_the_cpus(result, other).max() < 1e-3
         assert result["placement"].tolist() == [[2, 2, 0, -48, 192, 96]]
     for cut in (file[: len(file) // 2], file[: len(file) // 2] + file[-2:]):

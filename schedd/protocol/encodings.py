@@ -28,6 +28,7 @@ class Envelope(msgspec.Struct):
     owner: int | None  # the sender's user, if known
     unproven_topic: str | None  # given if anyone might have sent it
     other_inputs: str  # those in an image's topic, as JSON
+    quick_file_bytes: int  # of JPEG frames in shared memory, that may be read without the codec
 
 
 def decode_request(to: Envelope, payload: Bytes | Spool, read_files: ReadFiles | None) -> Request:
@@ -54,6 +55,7 @@ def decode_request(to: Envelope, payload: Bytes | Spool, read_files: ReadFiles |
             streams=streams,
             owner=to.owner,
             unproven_topic=to.unproven_topic,
+            quick_file_bytes=to.quick_file_bytes,
             read_files=read_files,
         )
     if to.encoding == "json":

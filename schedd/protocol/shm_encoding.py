@@ -1,6 +1,7 @@
 """`shm`: the message only says where in shared memory the tensors lie, and holds any text."""
 
 import functools
+import math
 import os
 import stat
 from collections.abc import Callable, Mapping
@@ -88,6 +89,7 @@ def decode_request(
     owner: int | None = None,
     unproven_topic: str | None = None,
     read_files: ReadFiles | None = None,
+    quick_file_bytes: int = 0,
 ) -> Request:
     """`owner` is the sender's user, if known. If anyone might have sent it, give its topic."""
     request = messages.parse_json(
@@ -108,7 +110,8 @@ def decode_request(
     if texts or files:  # before the proof is used up, or a file is read
         check_names(request.inputs, signature, all_given=not files)
         if not read_files:
-            check_quick(texts, files, signature)
+            is_quick = 0 < sum(abs(math.prod(h.shape)) for h in files.values()) <= quick_file_bytes
+            check_quick(texts, files and (unproven_topic or not is_quick), signature)
     if not request.outputs and (unproven_topic or not streams):
         raise BadInput('expected a place for the outputs, such as "outputs": {"segment": "reply"}')
     proof = None

@@ -64,4 +64,5 @@ def _envelope(context: RequestContext) -> Envelope:
         origin.uid,
         header.address if origin.anonymous else None,
         header.other_inputs,
+        _INLINE_BYTES["tensors"][context.critical] if model.signature.pictures else 0,
     )

@@ -40,6 +40,7 @@ from schedd.scheduler import events
 from schedd.scheduler.driver import Driver
 from schedd.scheduler.job import IllegalMove, Job, Outcome
 from schedd.scheduler.workload import Workload
+from schedd.system.malloc import keep_freed_memory
 from schedd.system.watchdog import Watchdog
 from schedd.tensors import total_values
 from schedd.transport.frames import Payload
@@ -78,6 +79,8 @@ class RequestHandler:
             declared, model = config.workloads[name], workload.model
             values = total_values(model.signature.inputs) + total_values(model.outputs)
             audio = model.signature.takes_sound
+            if declared.critical and model.signature.pictures:  # its JPEGs pass through the heap
+                keep_freed_memory()
             large = values > replies.INLINE_JSON_VALUES / 8
             if declared.image or audio or (large and declared.deadline_ms):
                 awake: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
