@@ -46,6 +46,7 @@ class Picture(msgspec.Struct, frozen=True, omit_defaults=True):
     placement: str  # the input that goes with its own tensor, and the output
     rows: int  # the axis of its height, which that of its width follows
     frames: tuple[TensorSpec, ...] = ()
+    note: str | None = None  # why a declared JPEG is not among them
 
     def frame_for(self, given: TensorSpec) -> TensorSpec | None:
         """A raw frame is told by its dtype and shape."""

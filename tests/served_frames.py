@@ -35,6 +35,7 @@ def camera(table):
 
 def workloads():
     small = COLOUR[2] | {"frames": declared("yuyv")}
+    with_jpeg = COLOUR[2] | {"frames": [declared("yuyv"), declared("jpeg")]}
     back = step("back", "builtin:to_frame", boxes="boxes", image="x", placement="at")
     return {
         "camera": camera(python("Echo", **critical(1e5))),
@@ -66,7 +67,7 @@ def workloads():
             )
             for name, sizes in (("warmed", [1, 2]), ("unwarmed", {"max": 600}))
         },
-        "stream": python("describer", inputs={"x": tensor(*COLOUR)}, image=small),
+        "stream": python("describer", inputs={"x": tensor(*COLOUR)}, image=with_jpeg),
     }
 
 
@@ -139,3 +140,4 @@ async def check_other_kinds_of_model(client):
             assert (result["ids"].tolist(), result["placement"][0, 4]) == (ids, 64)
     parts = [part async for part in client.stream("stream", x=colour)]
     assert [part["sum"] for part in parts] == [seen.sum()]
+    assert "on the CPU, before their jobs" in client.status.workloads["stream"].pictures["x"].note

@@ -59,6 +59,7 @@ async def test_a_green_context_takes_frames(tmp_path):
         async with connect(daemon) as client:
             await served_frames.check_raw_frames(client, "kernel")
             await served_frames.check_files(client, "kernel", MOST_LEVELS)
+            print(client.status.workloads["kernel"].pictures["x"].note)
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +77,6 @@ def daemon(tmp_path_factory):
         yield daemon
 
 
-def decodes_jpegs(client, name):
-    frames = client.status.workloads[name].pictures["x"].frames
-    return any(spec.frame.format == "jpeg" for spec in frames)
-
-
 @pytest.mark.parametrize("name", ["camera", "kernel", "onnx"])
 async def test_each_runtime_takes_frames_in_its_graph(daemon, name):
     async with connect(daemon) as client:
@@ -88,7 +84,7 @@ async def test_each_runtime_takes_frames_in_its_graph(daemon, name):
             pytest.skip("needs onnxruntime-gpu")
         assert client.status.workloads[name].execution.launch == "graph"
         await served_frames.check_raw_frames(client, name)
-        await served_frames.check_files(client, name, MOST_LEVELS * decodes_jpegs(client, name))
+        await served_frames.check_files(client, name, MOST_LEVELS)
 
 
 async def test_states_pipelines_varying_shapes_and_streams_take_frames(daemon):
@@ -106,14 +102,16 @@ async def test_nvjpeg_comes_close_to_pillow(daemon):
         "UVC": without_tables(saved(photo, "JPEG", subsampling="4:2:2")),
     }
     async with connect(daemon) as client:
-        if "nvJPEG is missing" in daemon.log or "no JPEG engine" in daemon.log:
-            pytest.skip("needs nvJPEG and a JPEG engine")
-        assert decodes_jpegs(client, "camera"), daemon.log
+        note = client.status.workloads["camera"].pictures["x"].note
+        if note and ("nvJPEG is missing" in note or "no JPEG engine" in note):
+            pytest.skip(note)
+        assert note is None
         gaps = {}
         for kind, file in files.items():
             levels = levels_from_the_cpus(await client.infer("camera", x=file), file)
             gaps[kind] = round(levels[..., 21:75, :].mean(), 3), round(levels.max())
     print(gaps)
+    assert "engine refused" not in daemon.log
     assert (np.max(list(gaps.values()), 0) <= (MEAN_LEVELS, MOST_LEVELS)).all(), gaps
 
 

@@ -66,7 +66,7 @@ def test_whole_files_are_left_to_the_engine_and_short_ones_are_refused(runner, m
         np.testing.assert_array_equal(got, opened(file).convert("RGB"))
 
 
-def test_an_engine_that_hides_lost_data_is_not_used(runner, monkeypatch, caplog):
+def test_an_engine_that_hides_lost_data_is_not_used(runner, monkeypatch):
     monkeypatch.setattr(Engine, "keeps_the_rest", False)
-    assert decoders.decoder_for(frame("jpeg", *SIZE), runner) is None
-    assert "does not show that a file has lost data" in caplog.text
+    with pytest.raises(NvJpegError, match="does not show that a file has lost data"):
+        decoders.decoder_for(frame("jpeg", *SIZE), runner)

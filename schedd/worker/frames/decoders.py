@@ -19,6 +19,7 @@ from schedd.worker.frames.nvjpeg import NvJpeg, NvJpegError
 from schedd.worker.runner import Runner
 
 log = logging.getLogger(__name__)
+_warn_once = functools.cache(log.warning)
 _MEAN_LEVELS = 1  # that nvJPEG's pixels may differ from Pillow's by
 _LAST_PIXELS = TensorSpec("uint8", (4, 3))
 _LOST_BYTES = 1024  # in the check at load
@@ -85,7 +86,8 @@ class CudaDecoder(Decoder):
     def _is_decoded(self, file: Array) -> bool:
         try:
             return self._try(file)
-        except NvJpegError:
+        except NvJpegError as error:
+            _warn_once(f"the GPU's engine refused a JPEG, which is left to the CPU: {error}")
             return False
 
     def _try(self, file: Array) -> bool:
@@ -120,15 +122,9 @@ class CudaDecoder(Decoder):
             raise NvJpegError("nvJPEG does not show that a file has lost data")
 
 
-def decoder_for(frame: Frame, runner: Runner) -> Decoder | None:
-    """None if such files are better left to the codec process, which holds up no GPU."""
-    if runner.target.stream is None:
-        return Decoder(frame, runner)
-    try:
-        return CudaDecoder(frame, runner)
-    except NvJpegError as error:
-        log.warning("its JPEGs are decoded on the CPU, before their jobs: %s", error)
-        return None
+def decoder_for(frame: Frame, runner: Runner) -> Decoder:
+    """Raises NvJpegError if such files are better left to the codec process, off the GPU's time."""
+    return (Decoder if runner.target.stream is None else CudaDecoder)(frame, runner)
 
 
 def _saved(picture: Image.Image, sampling: bytes) -> Array:

@@ -12,7 +12,7 @@ from schedd.config.image import ImageConfig
 from schedd.errors import ScheddError
 from schedd.protocol.image_tables import with_pictures
 from schedd.runtimes.base import Footprint, Generative, Intake, Model, Record, Source, Tools
-from schedd.signature import Signature
+from schedd.signature import Picture, Signature
 from schedd.tensors import PLACEMENT, Array, Arrays, Specs, TensorSpec
 from schedd.worker import arrays
 from schedd.worker.frames.sources import FrameSource, sources_of
@@ -45,14 +45,12 @@ class _Frames:
         self, signature: Signature, config: ImageConfig, runner: Runner, *, decodes: bool
     ) -> None:
         self.runner, self.own = runner, signature.inputs
-        self.sources = {
-            name: sources_of(name, signature, config.for_input(name), runner, decodes=decodes)
-            for name in signature.pictures
-        }
-        self.pictures = {
-            name: replace(picture, frames=tuple(self.sources[name]))
-            for name, picture in signature.pictures.items()
-        }
+        self.sources: dict[str, dict[TensorSpec, FrameSource]] = {}
+        self.pictures: dict[str, Picture] = {}
+        for name, picture in signature.pictures.items():
+            table = config.for_input(name)
+            self.sources[name], note = sources_of(name, signature, table, runner, decodes=decodes)
+            self.pictures[name] = replace(picture, frames=tuple(self.sources[name]), note=note)
         self.places: dict[str, int] = {}
         self.intakes: dict[tuple[str, TensorSpec], Intake] = {}
 

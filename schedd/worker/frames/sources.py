@@ -1,5 +1,7 @@
 """One declared frame's whole way to its input: decoding, conversion and placement."""
 
+import logging
+
 import numpy as np
 
 from schedd.config.image import ImageConfig
@@ -13,7 +15,10 @@ from schedd.tensors import JPEG, Array, TensorSpec
 from schedd.worker import arrays
 from schedd.worker.frames.converters import converter_for
 from schedd.worker.frames.decoders import Decoder, decoder_for
+from schedd.worker.frames.nvjpeg import NvJpegError
 from schedd.worker.runner import Runner, quickest_ms
+
+log = logging.getLogger(__name__)
 
 
 class FrameSource:
@@ -77,13 +82,19 @@ class FrameSource:
 
 def sources_of(
     name: str, signature: Signature, table: ImageConfig, runner: Runner, *, decodes: bool
-) -> dict[TensorSpec, FrameSource]:
-    """Without the JPEGs that are left to the codec process."""
-    sources = {}
+) -> tuple[dict[TensorSpec, FrameSource], str | None]:
+    """Without the JPEGs that are left to the codec process, and why those are."""
+    sources, note = {}, None
     for spec in signature.pictures[name].frames:
         assert spec.frame is not None
         is_jpeg = spec.frame.format == JPEG
-        decoder = decoder_for(spec.frame, runner) if is_jpeg and decodes else None
-        if decoder or not is_jpeg:
+        try:
+            if is_jpeg and not decodes:
+                raise NvJpegError("the model streams, or has too many shapes to warm")
+            decoder = decoder_for(spec.frame, runner) if is_jpeg else None
+        except NvJpegError as error:
+            note = f"JPEGs for {name!r} are decoded on the CPU, before their jobs: {error}"
+            log.warning("%s", note)
+        else:
             sources[spec] = FrameSource(name, spec, signature, table, runner, decoder)
-    return sources
+    return sources, note
