@@ -2,7 +2,7 @@
 
 The target is at most 1.10 times the module's time, and half the chain's. All three run the same
 code with seeded weights, in turn, and their answers are compared. The chain has one workload for
-each model, and its client does the work between them on the CPU. Frames lie in shared memory.
+each model and one for the work between them. Frames and crops lie in shared memory.
 Then the pipeline runs alone and beside ViT-L, which should add at most 0.15 ms to its p99.
 """
 
@@ -68,7 +68,7 @@ class Between(nn.Module):
 
     def forward(self, image, predictions):
         boxes = self.best(predictions=predictions)["boxes"]
-        return boxes, self.crop(boxes, image)["crops"]
+        return {"boxes": boxes, **self.crop(boxes, image)}
 
 
 class Whole(nn.Module):
@@ -77,8 +77,8 @@ class Whole(nn.Module):
         self.detect, self.between, self.classify = Detector(width), Between(crop), Classifier(width)
 
     def forward(self, image):
-        boxes, crops = self.between(image, **self.detect(image))
-        return {"boxes": boxes, **self.classify(crops)}
+        found = self.between(image, **self.detect(image))
+        return {"boxes": found["boxes"], **self.classify(found["crops"])}
 
 
 def workloads(side, crop, width):
@@ -90,6 +90,8 @@ def workloads(side, crop, width):
 
     image = {"inputs": {"image": {"dtype": "float32", "shape": [1, 3, side, side]}}}
     crops = {"inputs": {"crops": {"dtype": "float32", "shape": [NMS["max_boxes"], 3, crop, crop]}}}
+    cells = {"predictions": {"dtype": "float32", "shape": [1, 84, (side // 16) ** 2]}}
+    between = {"model": "python:pipeline:Between", "args": {"crop": crop}}
     steps = [
         model("Detector") | {"name": "detect", "feed": {"image": "image"}},
         builtin("nms", NMS, predictions="detect.predictions"),
@@ -100,18 +102,19 @@ def workloads(side, crop, width):
         "pipeline": {"steps": steps, "outputs": ["nms.boxes", "classify.logits"]} | image,
         "whole": model("Whole", crop=crop) | image,
         "detect": model("Detector") | image,
+        "between": between | {"inputs": image["inputs"] | cells},
         "classify": model("Classifier") | crops,
     }
 
 
 def ways(client, side, crop):
-    image, between = client.shared_array((1, 3, side, side), "float32"), Between(crop)
+    image = client.shared_array((1, 3, side, side), "float32")
     crops = client.shared_array((NMS["max_boxes"], 3, crop, crop), "float32")
     image[:] = np.random.default_rng(0).random(image.shape)
 
     async def chain():
         predictions = (await client.infer("detect", image=image))["predictions"]
-        crops[:] = between(torch.from_numpy(image), torch.tensor(predictions))[1].numpy()
+        crops[:] = (await client.infer("between", image=image, predictions=predictions))["crops"]
         return await client.infer("classify", crops=crops)
 
     return {
@@ -157,7 +160,6 @@ def main():
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
     side, crop, width, rate_hz = (256, 64, 8, 10) if on_cpu else (640, 224, 32, 100)
-    torch.set_num_threads(1)
     tables = {
         name: table | critical(rate_hz if name == "pipeline" else rate_hz / 4, 4000 / rate_hz)
         for name, table in workloads(side, crop, width).items()
