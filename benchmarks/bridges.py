@@ -2,7 +2,8 @@
 
 The echo is a bare aiohttp server that reads the same request and sends a ready answer of the same
 size. `direct` is the same job from schedd's own client, with no bridge. The model takes the first
-row of a frame, so it costs next to nothing. Run `make test` first, which installs the clients.
+row of a frame, so it costs next to nothing. Calls come back to back, or with --rate as
+periodically as a camera's. Run `make test` first, which installs the clients.
 """
 
 import argparse
@@ -19,7 +20,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.turns import medians_ms
-from schedd.bridges.upstream import SHARED_FROM_BYTES
 from schedd.client import BlockingClient
 from schedd.trials.daemon import free_port, trial_daemon
 
@@ -127,20 +127,34 @@ def openpi_calls(stack, where, workload, x, echo):
 
 
 def direct_call(client, workload, x):
-    encoding = "shm" if x.nbytes >= SHARED_FROM_BYTES else None
-    return lambda: client.infer(workload, x=x, encoding=encoding)["y"]
+    shared = client.shared_array(x.shape, x.dtype)
+
+    def call():
+        shared[...] = x
+        return client.infer(workload, x=shared)["y"]
+
+    return call
 
 
-def workloads_in(folder, names):
-    import onnx.parser
+def corner():
+    """The same model for a GPU, where ONNX Runtime may be missing."""
+    return lambda x: {"y": x[:1, :1] + 0}
 
-    workloads = {}
-    for name in names:
-        text = GRAPH.format(shape=list(SHAPES[name]), last=SHAPES[name][-1])
-        onnx.save(onnx.parser.parse_model(text), path := folder / f"{name}.onnx")
-        # Critical, or the worker would give way to everything else that runs here.
-        pace = {"class": "critical", "rate_hz": 1, "sources": 3, "deadline_ms": 1e4, "late": "run"}
-        workloads[name] = {"model": str(path), "group": "all", **pace}
+
+def workloads_in(folder, names, rate_hz, device="cpu"):
+    # Critical, or the worker would give way to everything else that runs here.
+    pace = {"class": "critical", "rate_hz": rate_hz or 1, "sources": 3, "deadline_ms": 1e4}
+    workloads = {name: {"group": "all", "late": "run", **pace} for name in names}
+    for name, workload in workloads.items():
+        if device == "cpu":
+            import onnx.parser
+
+            text = GRAPH.format(shape=list(SHAPES[name]), last=SHAPES[name][-1])
+            onnx.save(onnx.parser.parse_model(text), path := folder / f"{name}.onnx")
+            workload["model"] = str(path)
+        else:
+            workload["model"] = "python:benchmarks.bridges:corner"
+            workload["inputs"] = {"x": {"dtype": "uint8", "shape": list(SHAPES[name])}}
     return workloads
 
 
@@ -149,9 +163,10 @@ def row(title, size, bare, bridged, direct):
     return f"| {title} | {size:,} | {' | '.join(f'{ms:.2f}' for ms in figures)} |"
 
 
-def measure(stack, names, jobs):
-    workloads = workloads_in(Path(stack.enter_context(tempfile.TemporaryDirectory())), names)
-    daemon = stack.enter_context(trial_daemon({"device": {"id": "cpu"}, "workloads": workloads}))
+def measure(stack, names, jobs, rate_hz, device):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    workloads = workloads_in(folder, names, rate_hz, device)
+    daemon = stack.enter_context(trial_daemon({"device": {"id": device}, "workloads": workloads}))
     daemon.wait_ready()
     client = stack.enter_context(BlockingClient("unix://", node=daemon.node))
     _, echo = stack.enter_context(listening(__file__))
@@ -165,7 +180,7 @@ def measure(stack, names, jobs):
             with contextlib.ExitStack() as own:
                 pair = calls(own, ["--config", daemon.config_path], name, x, echo)
                 three = [*pair, direct_call(client, name, x)]
-                print(row(title, x.size, *medians_ms(three, x[:1, :1], jobs)))
+                print(row(title, x.size, *medians_ms(three, x[:1, :1], jobs, rate_hz)), flush=True)
     print("\nMedians in ms.")
 
 
@@ -173,6 +188,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=500, help="for each cell")
     parser.add_argument("--payloads", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--rate", type=float, default=0, metavar="HZ")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--listen", help=argparse.SUPPRESS)  # be the echo
     options = parser.parse_args()
     if options.listen:
@@ -181,7 +198,7 @@ def main():
         uvloop.run(serve_echo(options.listen))
     sys.path.append(str(CLIENTS))
     with contextlib.ExitStack() as stack:
-        measure(stack, options.payloads, options.jobs)
+        measure(stack, options.payloads, options.jobs, options.rate, options.device)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,10 @@ NODES = Path(__file__).with_name("ros2_nodes.py")
 PROFILE = ROOT / "examples/ros2/large_frames.xml"
 
 
-def measure(box, folder, names, jobs):
+def measure(box, folder, names, jobs, rate_hz):
     config, file, url = folder / "schedd.toml", folder / "ros2.toml", f"unix://{folder}/socket"
     where = {"node": "bench", "socket": {"path": "socket"}, "broker": {"embedded": True}}
-    workloads = workloads_in(folder, names)
+    workloads = workloads_in(folder, names, rate_hz)
     config.write_text(tomli_w.dumps({**where, "device": {"id": "cpu"}, "workloads": workloads}))
     box.start(sys.executable, "-m", "schedd", "serve", config, stderr=subprocess.DEVNULL)
     start = functools.partial(box.start_node, env={"FASTDDS_DEFAULT_PROFILES_FILE": str(PROFILE)})
@@ -40,7 +40,7 @@ def measure(box, folder, names, jobs):
         quiet = "--ros-args", "--log-level", "error"
         bridge = start("-m", "schedd", "bridge", "ros2", file, "-c", config, *quiet)
         echo = start(NODES, "echo", json.dumps([SHAPES[name]]))
-        options = json.dumps([SHAPES[name], url, name, jobs])
+        options = json.dumps([SHAPES[name], url, name, jobs, rate_hz])
         timer = start(NODES, "camera", options, stdout=subprocess.PIPE)
         print(row("ros2", np.prod(SHAPES[name]), *json.load(timer.stdout)), flush=True)
         for node in (bridge, echo):
@@ -53,9 +53,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=500, help="for each cell")
     parser.add_argument("--payloads", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--rate", type=float, default=0, metavar="HZ")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Sandbox() as box:
-        measure(box, Path(folder), options.payloads, options.jobs)
+        measure(box, Path(folder), options.payloads, options.jobs, options.rate)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def echo(node, executor, shape):
     executor.spin()
 
 
-def camera(node, executor, shape, url, workload, jobs):
+def camera(node, executor, shape, url, workload, jobs, rate_hz):
     x = frame_of(shape)
     frame = image_of(x)
 
@@ -70,7 +70,8 @@ def camera(node, executor, shape, url, workload, jobs):
             shared[...] = x
             return client.infer(workload, x=shared)["y"]
 
-        print(json.dumps(medians_ms([call_to("echo"), call_to("bridge"), direct], x[:1, :1], jobs)))
+        calls = [call_to("echo"), call_to("bridge"), direct]
+        print(json.dumps(medians_ms(calls, x[:1, :1], jobs, rate_hz)))
 
 
 def main(role, options):

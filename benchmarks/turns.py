@@ -8,14 +8,20 @@ import numpy as np
 BURST = 10
 
 
-def medians_ms(calls, expected, jobs):
-    """In turns, so that each sees the same machine."""
-    times = [[] for _ in calls]
-    for _ in range(jobs // BURST):
-        for call, taken in zip(calls, times, strict=True):
-            np.testing.assert_array_equal(call(), expected)
-            for _ in range(BURST):
-                start = time.perf_counter()
-                call()
-                taken.append(time.perf_counter() - start)
+def medians_ms(calls, expected, jobs, rate_hz=0):
+    """In turns, so that each sees the same machine. With a rate, each has its share of a period."""
+    times, start = [[] for _ in calls], time.perf_counter()
+    for call in calls:
+        np.testing.assert_array_equal(call(), expected)
+    for _ in range(jobs if rate_hz else jobs // BURST):
+        for turn, (call, taken) in enumerate(zip(calls, times, strict=True)):
+            if rate_hz:
+                time.sleep(
+                    (start + turn / len(calls) / rate_hz - time.perf_counter()) % (1 / rate_hz)
+                )
+            for _ in range(1 if rate_hz else BURST):
+                began = time.perf_counter()
+                answer = call()
+                taken.append(time.perf_counter() - began)
+            assert np.array_equal(answer, expected)
     return [statistics.median(taken) * 1e3 for taken in times]

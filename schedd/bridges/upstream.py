@@ -6,23 +6,25 @@ import functools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from schedd.bridges.sharing import SHARED_FROM_BYTES, Sharing, is_shared
 from schedd.client import BlockingClient, Client, JobRefused, Result, Unavailable
 from schedd.compat import Self
 from schedd.errors import suggest
 from schedd.protocol.messages import Reason
 from schedd.protocol.status import Status, WorkloadStatus
-from schedd.tensors import total_bytes, total_values
+from schedd.tensors import Array, total_bytes, total_values
 from schedd.transport.addresses import UNIX, broker_address, group_of
 
 log = logging.getLogger(__name__)
 MAX_CALLERS = 64  # for each workload. The daemon has 256 connections for all of its clients.
 _CONNECTED_SPARES = 4
 _MIB = 1 << 20
-SHARED_FROM_BYTES = 64 * 1024  # below this, the socket is as quick
 _BYTES_PER_VALUE = 32  # a float64 as indented JSON
 _SPARE_BYTES = 32 * _MIB  # for files, for what is left out, and to name a wrong shape as such
 
@@ -33,8 +35,8 @@ def refused(reason: Reason, detail: str) -> JobRefused:
 
 def most_bytes(served: WorkloadStatus) -> int:
     """That a request for this workload may take, in any protocol."""
-    numbers = total_values(served.inputs) * _BYTES_PER_VALUE
-    return min(numbers, total_bytes(served.inputs) + 256 * _MIB) + _SPARE_BYTES
+    room = served.signature.room
+    return min(total_values(room) * _BYTES_PER_VALUE, total_bytes(room) + 256 * _MIB) + _SPARE_BYTES
 
 
 def warn(text: str) -> None:
@@ -55,7 +57,7 @@ class Caller:
 
     def __init__(self, workload: str, new_client: Callable[[], Client], is_local: bool) -> None:
         self.workload = workload
-        self._may_share = is_local
+        self._sharing = Sharing(works=is_local)
         self._new_client = new_client
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
@@ -65,27 +67,47 @@ class Caller:
         """Until a step has counted: one that fails leaves the old state in place."""
         self._resets = True
 
-    async def infer(self, inputs: Mapping[str, Any], **options: Any) -> Result:
-        client = self._client or await self._connect()
-        send = functools.partial(client.infer, self.workload, inputs, reset=self._resets, **options)
-        nbytes = sum(getattr(each, "nbytes", 0) for each in inputs.values())
-        shares = self._may_share and nbytes >= SHARED_FROM_BYTES
+    @contextlib.contextmanager
+    def buffer(self, nbytes: int) -> Iterator[Array]:
+        """Bytes for the inputs of one job, which `infer` then need not copy."""
+        client = self._client
+        buffer = self._sharing.take(client, nbytes)
         try:
-            result = await send(encoding="shm" if shares else None)
-        except (JobRefused, OSError) as error:
-            if not shares or getattr(error, "reason", Reason.BAD_INPUT) != Reason.BAD_INPUT:
-                raise
-            # Either the input is bad, or /dev/shm is full or is not the daemon's.
-            result = await send()
-            self._may_share = False
-            warn(f"{self.workload}: copying its inputs, as shared memory did not work: {error}")
+            yield buffer[:nbytes]
+        finally:
+            if client is self._client:
+                self._sharing.give_back(buffer)
+
+    async def infer(self, inputs: Mapping[str, Any], **options: Any) -> Result:
+        client, sharing, result = self._client or await self._connect(), self._sharing, None
+        with contextlib.ExitStack() as buffers:
+            inputs = {name: self._shared(value, buffers) for name, value in inputs.items()}
+            options["reset"] = self._resets
+            with sharing.attempt(inputs) as encoding:
+                result = await client.infer(self.workload, inputs, encoding=encoding, **options)
+            if result is None:
+                with sharing.retry() as copied:
+                    result = await client.infer(self.workload, inputs, encoding=copied, **options)
+                why = f"shared memory did not work: {sharing.problem}"
+                warn(f"{self.workload}: copying its inputs, as {why}")
         self._resets = False
         return result
 
     def disconnect(self) -> Awaitable[None]:
         """From this call on, a job would connect anew."""
         client, self._client = self._client, None
+        self._sharing.forget()
         return asyncio.shield(client.__aexit__() if client else asyncio.sleep(0))
+
+    def _shared(self, value: Any, buffers: contextlib.ExitStack) -> Any:
+        """A large array is copied once, and then read in place."""
+        is_large = isinstance(value, np.ndarray) and value.nbytes >= SHARED_FROM_BYTES
+        if not is_large or value.dtype.hasobject or is_shared(value):
+            return value
+        if not is_shared(buffer := buffers.enter_context(self.buffer(value.nbytes))):
+            return value
+        (array := buffer.view(value.dtype).reshape(value.shape))[...] = value
+        return array
 
     async def _connect(self) -> Client:
         async with self._connecting, contextlib.AsyncExitStack() as unless_kept:

@@ -31,7 +31,7 @@ from schedd.protocol import segments
 from schedd.trials.daemon import free_port
 from tests.images import saved
 from tests.onnx_text import write
-from tests.support import connect, eventually, external, metric, random, serving
+from tests.support import connect, critical, eventually, external, metric, random, serving
 
 pytestmark = [
     pytest.mark.usefixtures("clients"),
@@ -71,6 +71,17 @@ MODELS = {
         },
     ),
     "picture": ("(uint8[1,4,4,3] x) => (uint8[1,4,4,3] y) { y = Identity(x) }", {"image": {}}),
+    "framed": (
+        "(uint8[1,2,2,3] x, float[1,3] q) => (uint8[1,2,2,3] y, float[1,3] p) "
+        "{ y = Identity(x)  p = Identity(q) }",
+        {
+            "image": {
+                "resize": "stretch",
+                "frames": [{"format": "bgr", "width": 161, "height": 145}],
+            },
+            **critical(100_000),
+        },
+    ),
     "pick": ("(float[3] x, int64[1] at) => (float[1] y) { y = Gather(x, at) }", {}),
     "sum": (SUM, {"state": {"h": "n"}, "max_states": MAX_CALLERS}),
     "pair": (SUM, {"state": {"h": "n"}, "max_states": 2}),
@@ -376,6 +387,32 @@ async def test_idle_sequences_stalled_bodies_and_floods_give_way(daemon, monkeyp
         monkeypatch.setattr(server, "SILENCE_S", 10)
         writer.close()
         assert await ask(1, False) == 200
+
+
+def test_declared_frames_pass_through_and_skip_the_daemon(daemon, triton):
+    from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+    def by_kserve(frame, binary=True):
+        result = triton.infer("framed", tensors(binary, x=frame, q=X))
+        return {name: result.as_numpy(name)[0] for name in ("y", "p", "placement")}
+
+    def by_openpi(frame):
+        return policy.infer({"x": frame, "q": X[0]})
+
+    def armed_jobs_after(call, *options):
+        blue = next(levels)
+        result = call(np.full((145, 161, 3), (blue, 100, 200), np.uint8), *options)
+        assert result["y"].tolist() == [[[200, 100, blue]] * 2] * 2
+        assert (result["p"] == X[0]).all() and result["placement"][4:].tolist() == [161, 145]
+        return metric(daemon, "schedd_jobs_armed_total", workload="framed")
+
+    levels = iter(range(99))
+    with bridge(daemon, "openpi", "framed", "--name", "kserve") as running:
+        policy = WebsocketClientPolicy(port=running.port)
+        with policy._ws:
+            eventually(lambda: armed_jobs_after(by_openpi))
+    before = armed_jobs_after(by_kserve, False)
+    eventually(lambda: armed_jobs_after(by_kserve) > before)
 
 
 async def test_large_inputs_are_copied_if_the_daemon_has_another_dev_shm(

@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -68,13 +69,25 @@ class Request(msgspec.Struct):
 _REQUEST = msgspec.json.Decoder(Request)
 
 
+def split(chunks: Sequence[bytes], json_length: str | None) -> tuple[bytes, list[Array]]:
+    """A body's JSON, and the pieces of what follows it. Raises BadInput."""
+    if json_length is None:
+        return b"".join(chunks), []
+    left, text, binary = _checked_length(json_length, sum(map(len, chunks))), [], []
+    for chunk in chunks:
+        if left:
+            text.append(chunk[:left])
+        binary.append(np.frombuffer(chunk, np.uint8)[left:])
+        left = max(0, left - len(chunk))
+    return b"".join(text), binary
+
+
 def decode_request(
-    body: bytes, json_length: str | None, served: WorkloadStatus
+    text: bytes, binary: Array, served: WorkloadStatus
 ) -> tuple[Request, dict[str, Any]]:
-    """The request, and its inputs as the client takes them. Raises BadInput."""
-    length = len(body) if json_length is None else _checked_length(json_length, len(body))
-    request, binary = _parse(body[:length], served.signature), memoryview(body)[length:]
+    """The request, and its inputs as the client takes them, within `binary`. Raises BadInput."""
     signature, inputs = served.signature, {}
+    request = _parse(text, signature)
     _check_tensors(request, served)
     for given in request.inputs:
         size = given.parameters.binary_data_size
@@ -85,7 +98,7 @@ def decode_request(
                 raise BadInput(f"its binary_data_size is {size}, but {len(binary)} bytes are left")
             inputs[given.name] = _read(given, None if size is None else binary[:size], signature)
         given.data, binary = None, binary[size or 0 :]  # lists are many times their array's size
-    if binary:
+    if binary.size:
         raise BadInput(f"{len(binary)} bytes after the JSON belong to no input")
     return request, inputs
 
@@ -124,7 +137,7 @@ def _checked_length(text: str, most: int) -> int:
 def _parse(text: bytes, signature: Signature) -> Request:
     if len(text) > _SPARE_ITEMS:  # parsed, an item takes many times the bytes that it does here
         items = text.count(b",") + text.count(b"[") + text.count(b"{")
-        if items > _SPARE_ITEMS + 4 * total_values(signature.inputs):
+        if items > _SPARE_ITEMS + 4 * total_values(signature.room):
             raise BadInput(f"expected inputs {describe_inputs(signature)}; got {items} items")
     try:
         # tritonclient writes these words bare, which JSON does not allow.
@@ -155,11 +168,14 @@ def _check_tensors(request: Request, served: WorkloadStatus) -> None:
         raise BadInput("Triton's shared memory is not served: send the tensors in the request")
 
 
-def _read(given: _Input, binary: memoryview | None, signature: Signature) -> Array | bytes:
+def _read(given: _Input, binary: Array | None, signature: Signature) -> Array | bytes:
     name, shape, count = given.name, given.shape, math.prod(given.shape)
     spec = signature.inputs[name]
     if given.datatype == "BYTES" and not spec.is_text and binary is not None and count == 1:
-        return _elements(binary, 1)[0]  # a picture or a sound, for the daemon to decode
+        return _elements(binary.data, 1)[0]  # a picture or a sound, for the daemon to decode
+    if frame := signature.frame_for(name, TensorSpec(given.datatype.lower(), shape)):
+        spec = TensorSpec(frame.dtype, shape)  # the workload converts it
+        signature = Signature({name: spec})
     if given.datatype != DATATYPES[spec.dtype] or count > math.prod(spec.shape):
         raise mismatch(name, signature, f"{given.datatype}{list(shape)}")
     if binary is None:
@@ -167,11 +183,11 @@ def _read(given: _Input, binary: memoryview | None, signature: Signature) -> Arr
         if isinstance(array, bytes) or array.size != count:
             raise BadInput(f"expected {count} values in data, for shape {list(shape)}")
     elif spec.is_text:
-        array = np.array([each.decode() for each in _elements(binary, count)], object)
+        array = np.array([each.decode() for each in _elements(binary.data, count)], object)
     elif len(binary) != (size := spec.with_shape(shape).nbytes):
         raise BadInput(f"expected {size} bytes for shape {list(shape)}; got {len(binary)}")
     else:
-        array = np.frombuffer(binary, spec.dtype)
+        array = binary.view(spec.dtype)
     # Triton has no scalars, so its clients send them as tensors of one element.
     return array.reshape(() if count == 1 and not spec.shape else shape)
 

@@ -1,9 +1,11 @@
 """Answers KServe's routes, and gives each outcome its HTTP status."""
 
 import asyncio
+from contextlib import nullcontext
 from http import HTTPStatus
 from importlib.metadata import version
 
+import numpy as np
 from aiohttp import web
 
 from schedd.bridges.kserve import messages, metadata
@@ -13,6 +15,7 @@ from schedd.bridges.listener import error_response, json_response
 from schedd.bridges.upstream import Upstream, most_bytes, refused
 from schedd.client import JobError, Unavailable
 from schedd.protocol.messages import BadInput, Reason
+from schedd.tensors import total_bytes
 
 MAX_HELD_BYTES = 512 << 20
 SILENCE_S = 10  # in the middle of a request's body
@@ -106,21 +109,27 @@ class KServe:
 
     async def _infer(self, name: str, http: web.BaseRequest) -> web.Response:
         served = self._upstream.answering(name)
-        body = await self._read(http, most_bytes(served))
-        request, inputs = messages.decode_request(body, http.headers.get(JSON_LENGTH), served)
-        asked = request.parameters
-        if served.stateful:
-            result = await self._sequences.step(name, inputs, asked)
-        else:
-            caller = self._upstream.shared_caller(name)
-            result = await caller.infer(inputs, deadline_ms=asked.deadline_ms, seed=asked.seed)
+        chunks = await self._read(http, most_bytes(served))
+        text, pieces = messages.split(chunks, http.headers.get(JSON_LENGTH))
+        caller, nbytes = self._upstream.shared_caller(name), sum(map(len, pieces))
+        fits = nbytes <= total_bytes(served.signature.room)  # or it is not worth keeping room for
+        with caller.buffer(nbytes) if fits else nullcontext(np.empty(nbytes, np.uint8)) as binary:
+            if pieces:
+                np.concatenate(pieces, out=binary)
+            del chunks, pieces
+            request, inputs = messages.decode_request(text, binary, served)
+            asked = request.parameters
+            if served.stateful:
+                result = await self._sequences.step(name, inputs, asked)
+            else:
+                result = await caller.infer(inputs, deadline_ms=asked.deadline_ms, seed=asked.seed)
         head, tails = messages.encode_response(name, request, result)
         if not tails:
             return web.Response(body=head, content_type="application/json")
         headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
         return web.Response(body=b"".join([head, *tails]), headers=headers)
 
-    async def _read(self, request: web.BaseRequest, limit: int) -> bytes:
+    async def _read(self, request: web.BaseRequest, limit: int) -> list[bytes]:
         """Counts the body as it comes, since a chunked or compressed one does not say its size."""
         content, stated, size = request.content, request.content_length or 0, 0
         chunks: list[bytes] = []
@@ -130,7 +139,7 @@ class KServe:
             if self._held_in_all > max(size, MAX_HELD_BYTES):
                 raise web.HTTPTooManyRequests(text="too many bytes of requests are open")
             if content.at_eof():
-                return b"".join(chunks)
+                return chunks
             try:
                 if not (chunk := content.read_nowait()):
                     async with asyncio.timeout(SILENCE_S):

@@ -17,6 +17,7 @@ from schedd.protocol.input_files import cast
 from schedd.protocol.inputs import about_input, check_names
 from schedd.protocol.messages import BadInput, describe_inputs
 from schedd.protocol.status import WorkloadStatus
+from schedd.signature import Picture
 from schedd.tensors import Array, Specs, TensorSpec
 
 _ARRAY, _SCALAR = b"__ndarray__", b"__npgeneric__"
@@ -50,8 +51,10 @@ def decode_observation(message: bytes, served: WorkloadStatus) -> Observation:
                 left_out.append(name)
                 continue
             with about_input(name):
-                value, spec = _value(raw, specs[name]), specs[name]
-                if isinstance(value, np.ndarray) and not spec.is_text:
+                value, spec = _value(raw, specs[name], served.pictures.get(name)), specs[name]
+                if _is_frame(value, served.pictures.get(name)):
+                    lacks_batch.append(spec.shape[0] == 1)
+                elif isinstance(value, np.ndarray) and not spec.is_text:
                     lacks_batch.append(value.ndim == len(spec.shape) - 1)
                     value = value[None] if lacks_batch[-1] else value
                 inputs[name] = value
@@ -89,14 +92,22 @@ def _leaves(raw: msgspec.Raw, prefix: str, specs: Specs) -> Iterator[tuple[str, 
             yield name, value
 
 
-def _value(raw: msgspec.Raw, spec: TensorSpec) -> Array | bytes:
+def _is_frame(value: Array | bytes, picture: Picture | None) -> bool:
+    """Then the workload converts it."""
+    return bool(
+        picture and isinstance(value, np.ndarray) and picture.frame_for(TensorSpec.of(value))
+    )
+
+
+def _value(raw: msgspec.Raw, spec: TensorSpec, picture: Picture | None) -> Array | bytes:
     kind, most = memoryview(raw)[0], math.prod(spec.shape)
     if kind in _MAPS:
         fields = _MAP.decode(raw)
         small = {key: decode(each) for key, each in fields.items() if len(each) < _SMALL_BYTES}
         if _ARRAY in fields:  # its data stays where it is in the message
             small[b"data"] = decode(fields[b"data"], type=memoryview)
-        array = _unpacked(small)
+        if _is_frame(array := _unpacked(small), picture):
+            return array
     elif kind in _CONTAINERS and len(raw) > (_LISTED_BYTES + spec.max_bytes) * most + _SMALL_BYTES:
         raise BadInput(f"expected {spec}; got a list of {len(raw)} bytes")
     elif isinstance(plain := decode(raw), bytes) and not spec.is_text:

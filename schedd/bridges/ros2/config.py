@@ -58,6 +58,7 @@ class Output(Topic):
     box_format: Literal["xyxy", "xywh", "cxcywh"] = "xyxy"
     scale: tuple[Finite, Finite] | None = None
     offset: tuple[Finite, Finite] = (0, 0)
+    placement: str | None = None
 
 
 class Route(msgspec.Struct):
@@ -68,10 +69,17 @@ class Route(msgspec.Struct):
     deadline_ms: Milliseconds | None = None
     deadline_from: Literal["stamp", "arrival"] = "stamp"
 
+    @property
+    def unscaled_boxes(self) -> str | None:
+        """An output of detections that would be wrong for a frame that was resized."""
+        boxes = (pair for pair in self.outputs.items() if pair[1].type == "Detection2DArray")
+        return next((key for key, each in boxes if not (each.scale or each.placement)), None)
+
 
 class BridgeConfig(msgspec.Struct):
     routes: dict[str, Any]  # of Route
     network: bool = False
+    modes: bool = False
 
 
 Port = TypeVar("Port", Input, Output)
@@ -87,7 +95,7 @@ _OUTPUT_KEYS = {
     "JointState": ("joints", "fields"),
     "Detection2DArray": (
         *("scores", "classes", "labels", "min_score"),
-        *("box_format", "scale", "offset"),
+        *("box_format", "scale", "offset", "placement"),
     ),
     **dict.fromkeys(["String", *ARRAY_DTYPES], ()),
 }
@@ -107,7 +115,7 @@ def load(path: Path) -> BridgeConfig:
 def _route(name: str, table: object, at: str) -> Route:
     route = check_table(table, Route, at)
     route.inputs = inputs = _topics(route.inputs, Input, _INPUT_KEYS, f"{at}inputs")
-    route.outputs = outputs = _topics(route.outputs, Output, _OUTPUT_KEYS, f"{at}outputs")
+    route.outputs = _topics(route.outputs, Output, _OUTPUT_KEYS, f"{at}outputs")
     route.workload = route.workload or name
     # Not simply the first, or the order of the lines would let a prompt pace a policy.
     cameras = (key for key, each in inputs.items() if each.type.endswith("Image"))
@@ -122,12 +130,12 @@ def _route(name: str, table: object, at: str) -> Route:
                 "the trigger: remove it, or name another trigger"
             )
     compressed = any(each.type == "CompressedImage" for each in inputs.values())
-    for key, output in outputs.items():
-        if output.type == "Detection2DArray" and compressed and not output.scale:
-            raise ScheddError(
-                f"{at}outputs.{key}.scale: is missing, and the daemon may resize a compressed "
-                "frame: give the frame's pixels for each of the model's, such as scale = [1, 1]"
-            )
+    if compressed and (boxes := route.unscaled_boxes):
+        raise ScheddError(
+            f"{at}outputs.{boxes}.scale: is missing, and the daemon may resize a compressed frame: "
+            "give the frame's pixels for each of the model's, such as scale = [1, 1], or name the "
+            "workload's placement"
+        )
     return route
 
 

@@ -1,7 +1,7 @@
 """The pixels of `sensor_msgs/Image` and `CompressedImage`, in both directions."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from schedd.bridges.ros2.config import Channels
 from schedd.bridges.ros2.values import Misfit, cast, fitted
 from schedd.signature import Signature
-from schedd.tensors import Array, TensorSpec, at_rank
+from schedd.tensors import PIXEL_BYTES, Array, TensorSpec, at_rank
 
 Allocate: TypeAlias = Callable[[TensorSpec], Array]
 _DEPTHS = {
@@ -20,6 +20,30 @@ _CODES = {dtype: code for code, dtype in _DEPTHS.items()}
 _NAMED = re.compile(r"(mono|rgba?|bgra?)(8|16)")
 _NUMBERED = re.compile(rf"({'|'.join(_DEPTHS)})C([1-9][0-9]{{0,2}})?")
 _DEPTH_HEADER_BYTES = 12  # compressed_depth_image_transport puts them before the PNG
+_FORMATS = {  # of a workload's frames, by their encodings
+    **{"rgb8": "rgb", "bgr8": "bgr", "rgba8": "rgba", "bgra8": "bgra", "nv12": "nv12"},
+    **{"mono8": "grey", "8UC1": "grey", "mono16": "depth16", "16UC1": "depth16"},
+    **{"yuyv": "yuyv", "yuv422_yuy2": "yuyv", "uyvy": "uyvy", "yuv422": "uyvy"},
+}
+
+
+def read_frame(message: Any, frames: Sequence[TensorSpec], allocate: Allocate) -> Array | None:
+    """The pixels as they came, if the workload declares such a frame and so converts it itself."""
+    kind = _FORMATS.get(message.encoding), message.width, message.height
+    declared = (
+        s for s in frames if s.frame and (s.frame.format, s.frame.width, s.frame.height) == kind
+    )
+    if (spec := next(declared, None)) is None:
+        return None
+    rows, row_bytes = spec.shape[0], message.width * PIXEL_BYTES[_FORMATS[message.encoding]]
+    _check_size(message, rows, row_bytes)
+    frame = allocate(spec)
+    if frame.nbytes == len(message.data):
+        _copy(message, frame)
+    else:  # its rows are padded otherwise
+        given = np.frombuffer(message.data, np.uint8).reshape(rows, -1)
+        frame.reshape(rows, -1).view(np.uint8)[:, :row_bytes] = given[:, :row_bytes]
+    return frame.byteswap(inplace=True) if message.is_bigendian and frame.itemsize > 1 else frame
 
 
 def read_image(
@@ -38,9 +62,7 @@ def read_image(
     if not (reading := next(readings, None)) or pixels.dtype.newbyteorder("=") != spec.dtype:
         raise Misfit(
             f"expected {signature.describe(name)}; got a {message.encoding} frame {width} wide and "
-            f"{height} high. A raw frame is neither resized nor scaled: give the model a "
-            f"{pixels.dtype.name} input of that size, or send a CompressedImage, to which the "
-            "workload's image table applies"
+            f"{height} high: {_advice(message)}"
         )
     shape, planar, picks = reading
     tensor = allocate(TensorSpec(spec.dtype, shape))
@@ -52,8 +74,7 @@ def read_image(
         for channel, pick in enumerate(picks):  # NumPy is slow over a short last axis
             target[..., channel] = pixels[..., pick]
     elif pixels.flags.c_contiguous and pixels.dtype == tensor.dtype:
-        # NumPy would let go of the GIL, and then wait for the executor to give it back.
-        tensor.data.cast("B")[:] = message.data
+        _copy(message, tensor)
     else:
         target[...] = pixels
     return tensor
@@ -85,6 +106,27 @@ def to_pixels(values: Array, order: Channels) -> tuple[Array, str]:
     return pixels, named.get(count) or f"{_CODES[values.dtype.name]}C{count}"
 
 
+def _copy(message: Any, tensor: Array) -> None:
+    """NumPy would let go of the GIL, and then wait for the executor to give it back."""
+    tensor.data.cast("B")[:] = message.data
+
+
+def _check_size(message: Any, rows: int, row_bytes: int) -> None:
+    step, size = message.step, len(message.data)
+    if step < row_bytes or size != rows * step or not rows * row_bytes:
+        raise Misfit(
+            f"the frame contradicts itself: it is {message.encoding}, {message.width} wide and "
+            f"{message.height} high, with a step of {step} and {size} bytes of data"
+        )
+
+
+def _advice(message: Any) -> str:
+    if not (kind := _FORMATS.get(message.encoding)):
+        return "have the camera's driver or image_proc convert it"
+    frame = f'{{ format = "{kind}", width = {message.width}, height = {message.height} }}'
+    return f"to have it resized and scaled, add {frame} to the workload's image.frames"
+
+
 def _pixels(message: Any) -> tuple[Array, str]:
     """A view of the message's data, and the letters of its channels if they have any."""
     if named := _NAMED.fullmatch(message.encoding):
@@ -95,17 +137,12 @@ def _pixels(message: Any) -> tuple[Array, str]:
     else:
         raise Misfit(
             f"expected a mono, RGB or BGR encoding, or one such as 16UC1; got "
-            f"{message.encoding!r:.80}: have the camera's driver or image_proc convert it"
+            f"{message.encoding!r:.80}: {_advice(message)}"
         )
     dtype = np.dtype(kind).newbyteorder(">" if message.is_bigendian else "<")
-    height, width, step, size = message.height, message.width, message.step, len(message.data)
-    pixel = count * dtype.itemsize
-    if step < width * pixel or size != height * step or not height * width:
-        raise Misfit(
-            f"the frame contradicts itself: it is {message.encoding}, {width} wide and {height} "
-            f"high, with a step of {step} and {size} bytes of data"
-        )
-    strides = (step, pixel, dtype.itemsize)
+    height, width, pixel = message.height, message.width, count * dtype.itemsize
+    _check_size(message, height, width * pixel)
+    strides = (message.step, pixel, dtype.itemsize)
     return np.ndarray((height, width, count), dtype, message.data, 0, strides), colours
 
 

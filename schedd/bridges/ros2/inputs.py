@@ -1,6 +1,7 @@
 """Turns a message into the value of one input."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,16 @@ from schedd.tensors import Array, TensorSpec
 
 
 def read(
-    content: Any, source: Input, name: str, signature: Signature, allocate: images.Allocate
+    content: Any,
+    source: Input,
+    name: str,
+    signature: Signature,
+    allocate: images.Allocate,
+    frames: Sequence[TensorSpec] = (),
 ) -> Array | memoryview | str:
-    """`content` is what `Inbox` keeps of the message. `signature` has only this input."""
+    """`content` is what `Inbox` keeps of the message. `signature` has only this input, which
+    may also come as one of `frames`.
+    """
     spec = signature.inputs[name]
     if spec.is_text != (source.type == "String"):
         raise Misfit(f"expected {signature.describe(name)}; got the type {source.type}")
@@ -24,6 +32,8 @@ def read(
     if source.type == "CompressedImage":
         return images.read_compressed(content)
     if source.type == "Image":
+        if (frame := images.read_frame(content, frames, allocate)) is not None:
+            return frame
         return images.read_image(content, source.channels, name, signature, allocate)
     values = np.array(content) if source.type == "JointState" else _array(content, source.type)
     if spec.sample_rate:  # the client knows the range of each type of sample

@@ -1,18 +1,16 @@
 """Makes a route's messages into a job, and runs it."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from schedd.bridges.ros2 import inputs, outputs
 from schedd.bridges.ros2.config import Route
 from schedd.bridges.ros2.inbox import Sample
 from schedd.bridges.ros2.values import Misfit
-from schedd.bridges.upstream import SHARED_FROM_BYTES, Workloads, refused
+from schedd.bridges.sharing import Sharing
+from schedd.bridges.upstream import Workloads, refused
 from schedd.client import BlockingClient, JobError, JobExpired, JobRefused, Result, Unavailable
 from schedd.errors import suggest
 from schedd.protocol.inputs import may_be_left_out
@@ -26,7 +24,7 @@ class Jobs:
     """One at a time, so each input needs one buffer. With `shares`, that is shared memory."""
 
     def __init__(self, route: Route, client: BlockingClient, *, shares: bool) -> None:
-        self._route, self._client, self.shares = route, client, shares
+        self._route, self._client, self.sharing = route, client, Sharing(works=shares)
         self._workloads = Workloads(client)
         self._served: WorkloadStatus | None = None
         self._signatures: dict[str, Signature] = {}
@@ -48,7 +46,7 @@ class Jobs:
             self._check(served)
             self._signatures = {name: served.signature.only(name) for name in route.inputs}
             self._served, self._written = served, {}
-        given = {name: self._value(name, sample) for name, sample in samples.items()}
+        given = {name: self._value(name, sample, served) for name, sample in samples.items()}
         trigger = samples[route.trigger]
         start_s = (route.deadline_from == "stamp" and trigger.taken_s) or trigger.arrived_s
         deadline_ms = min(filter(None, (route.deadline_ms, served.deadline_ms)), default=0)
@@ -73,17 +71,11 @@ class Jobs:
         send = functools.partial(
             self._client.infer, workload, given, deadline_ms=left_ms, reset=reset
         )
-        nbytes = sum(getattr(each, "nbytes", 0) for each in given.values())
-        if not (self.shares and nbytes >= SHARED_FROM_BYTES):
-            return send(encoding="tensors")
-        try:
-            return send(encoding="shm")
-        except (JobRefused, OSError) as error:
-            if getattr(error, "reason", Reason.BAD_INPUT) != Reason.BAD_INPUT:
-                raise
-        # Either the input is bad, or /dev/shm is full or, as in a container, not the daemon's.
-        result = send(encoding="tensors")
-        self.shares = False
+        with self.sharing.attempt(given) as encoding:
+            return send(encoding=encoding)
+        with self.sharing.retry() as copied:
+            result = send(encoding=copied)
+        self._buffers, self._written = {}, {}
         return result
 
     def _check(self, served: WorkloadStatus) -> None:
@@ -98,13 +90,21 @@ class Jobs:
         for key in served.inputs:
             if key not in route.inputs and not may_be_left_out(key, served.signature):
                 raise _bad_input(f"{name} also takes the input {key!r}: give it a topic")
+        raw = (key for key, source in route.inputs.items() if source.type == "Image")
+        if any(_frames_of(key, served) for key in raw) and (boxes := route.unscaled_boxes):
+            placement = served.signature.placements[0]
+            raise _bad_input(
+                f'{name} may resize a frame: add placement = "{placement}" to the output '
+                f"{boxes!r}, or scale = [1, 1] if its boxes are in the frame's own pixels already"
+            )
 
-    def _value(self, name: str, sample: Sample) -> Any:
+    def _value(self, name: str, sample: Sample, served: WorkloadStatus) -> Any:
         """A message that serves several jobs is written for the first."""
         if (written := self._written.pop(name, None)) is None or written[0] is not sample:
             source, allocate = self._route.inputs[name], functools.partial(self._allocate, name)
+            own, frames = self._signatures[name], _frames_of(name, served)
             try:
-                value = inputs.read(sample.content, source, name, self._signatures[name], allocate)
+                value = inputs.read(sample.content, source, name, own, allocate, frames)
             except Misfit as error:
                 raise _bad_input(f"input {name!r} from {source.topic}: {error}") from None
             written = sample, value
@@ -113,12 +113,15 @@ class Jobs:
 
     def _allocate(self, name: str, spec: TensorSpec) -> Array:
         """Only for a shape that the input takes, so the workload's largest bounds it."""
-        if self.shares and spec.nbytes >= SHARED_FROM_BYTES:
-            with contextlib.suppress(OSError):  # /dev/shm is full
-                if name not in self._buffers or self._buffers[name].nbytes < spec.nbytes:
-                    self._buffers[name] = self._client.shared_array([spec.nbytes], "uint8")
-                return spec.view(self._buffers[name], 0)
-        return np.empty(spec.shape, spec.dtype)
+        if name not in self._buffers or self._buffers[name].size < spec.nbytes:
+            if name in self._buffers:
+                self.sharing.give_back(self._buffers[name])
+            self._buffers[name] = self.sharing.take(self._client, spec.nbytes)
+        return spec.view(self._buffers[name], 0)
+
+
+def _frames_of(name: str, served: WorkloadStatus) -> tuple[TensorSpec, ...]:
+    return served.pictures[name].frames if name in served.pictures else ()
 
 
 def _bad_input(detail: str) -> JobRefused:

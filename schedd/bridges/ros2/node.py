@@ -21,6 +21,7 @@ from rclpy.signals import SignalHandlerOptions
 
 from schedd.bridges.ros2.config import BridgeConfig, Route
 from schedd.bridges.ros2.jobs import Jobs
+from schedd.bridges.ros2.modes import ModeSwitch
 from schedd.bridges.ros2.route import RunningRoute
 from schedd.client import BlockingClient
 from schedd.client.discovery import Location, answering_url
@@ -61,7 +62,8 @@ def run(
         stack.callback(node.destroy_node)
         waiting = f"waiting for a daemon to answer as node {where.node!r}"
         routes = [_running(node, *pair, waiting) for pair in config.routes.items()]
-        _publish_diagnostics(node, routes, where.node)
+        switch = ModeSwitch(node, waiting) if config.modes else None
+        _publish_diagnostics(node, [*routes, switch] if switch else routes, where.node)
         names = _client_names(name or where.name(_usual_name(node)), config)
         stopping = threading.Event()
 
@@ -78,6 +80,8 @@ def run(
                     route = config.routes[running.name]
                     running.jobs = Jobs(route, client, shares=url.startswith(UNIX))
                 node.get_logger().info(f"connected to node {where.node!r} through {url}")
+                if switch:
+                    switch.serve(client, stopping)
                 stopping.wait()
                 _join(workers, _DRAIN_S)
 
@@ -144,7 +148,9 @@ def _client_names(name: str, config: BridgeConfig) -> list[str]:
     return names
 
 
-def _publish_diagnostics(node: Node, routes: Sequence[RunningRoute], daemon: str) -> None:
+def _publish_diagnostics(
+    node: Node, routes: Sequence[RunningRoute | ModeSwitch], daemon: str
+) -> None:
     publisher = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
 
     def publish() -> None:

@@ -14,7 +14,7 @@ from schedd.bridges.ros2 import images
 from schedd.bridges.ros2.config import ARRAY_DTYPES, PACKAGES, Output
 from schedd.bridges.ros2.values import Misfit, cast
 from schedd.errors import ScheddError
-from schedd.tensors import Array, TensorSpec, at_rank
+from schedd.tensors import PLACEMENT, Array, TensorSpec, at_rank
 
 
 def messages_of(kind: str) -> Any:
@@ -31,7 +31,7 @@ def messages_of(kind: str) -> Any:
 
 def needed(name: str, output: Output) -> list[str]:
     """The workload's outputs that go into the message."""
-    return [each for each in (name, output.scores, output.classes) if each]
+    return [each for each in (name, output.scores, output.classes, output.placement) if each]
 
 
 def write(result: Mapping[str, Any], name: str, output: Output, header: Any, msgs: Any) -> Any:
@@ -104,7 +104,12 @@ def _detections(
     sizes = second - first if output.box_format == "xyxy" else second
     centres = first if output.box_format == "cxcywh" else first + sizes / 2
     scale = output.scale or (1, 1)
-    rows = np.column_stack([(centres - output.offset) * scale, sizes * scale, scores[kept]])
+    centres, sizes = (centres - output.offset) * scale, sizes * scale
+    if output.placement:
+        if TensorSpec.of(placement := result[output.placement]) != PLACEMENT:
+            raise Misfit(f"expected a placement of {PLACEMENT}; got {TensorSpec.of(placement)}")
+        centres, sizes = centres * placement[0, :2] + placement[0, 2:4], sizes * placement[0, :2]
+    rows = np.column_stack([centres, sizes, scores[kept]])
     detections = []
     for (x, y, width, height, score), label in zip(
         rows.tolist(), _labels(classes[kept], output), strict=True

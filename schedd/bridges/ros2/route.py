@@ -38,7 +38,7 @@ class RunningRoute:
         self._counts_from = "arrival"
         self._publishers = []
         for key, output in route.outputs.items():
-            msgs, qos = outputs.messages_of(output.type), _qos(output.qos or "reliable", 5)
+            msgs, qos = outputs.messages_of(output.type), qos_named(output.qos or "reliable", 5)
             publisher = node.create_publisher(getattr(msgs, output.type), output.topic, qos)
             output.topic = publisher.topic_name  # as remapped, for errors to name
             self._publishers.append((key, output, msgs, publisher))
@@ -81,14 +81,16 @@ class RunningRoute:
         if why := unserved or waiting:
             self._warn(why, why, every_s=60)
         about = {"workload": self._route.workload, "deadline_from": self._counts_from}
-        about["shared_memory"] = str(bool(self.jobs and self.jobs.shares)).lower()
+        about["shared_memory"] = str(bool(self.jobs and self.jobs.sharing.works)).lower()
         return report._replace(values=about | counts | report.values)
 
     def _input_qos(self, source: Input) -> QoSProfile:
         """A prompt comes once, so it must not be lost. Each joint's message must be seen."""
         pairs = any(each.sync_ms is not None for each in self._route.inputs.values())
         depth = HISTORY if pairs or source.type == "JointState" else 1
-        return _qos(source.qos or ("reliable" if source.type == "String" else "sensor_data"), depth)
+        return qos_named(
+            source.qos or ("reliable" if source.type == "String" else "sensor_data"), depth
+        )
 
     def _receive(self, name: str, message: Any) -> None:
         # Simulated time says nothing of how long a frame has waited.
@@ -139,7 +141,7 @@ class RunningRoute:
             self._log.warning(f"{self.name}: {text}")
 
 
-def _qos(name: Qos, depth: int) -> QoSProfile:
+def qos_named(name: Qos, depth: int) -> QoSProfile:
     reliable, latched = name != "sensor_data", name == "latched"
     return QoSProfile(
         depth=1 if latched else depth,

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from schedd.errors import ScheddError
 from schedd.signature import Signature
-from schedd.tensors import Array, at_rank
+from schedd.tensors import Array, at_rank, cast_exactly
 
 
 class Misfit(ScheddError):
@@ -14,18 +12,10 @@ class Misfit(ScheddError):
 
 
 def cast(values: Array, dtype: str) -> Array:
-    """A float may be rounded. Nothing may wrap, overflow or lose its fraction."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(all="ignore"):
-        result = values.astype(dtype)
-        if result.dtype.kind == "f":
-            changed = np.isfinite(values) != np.isfinite(result)
-        else:
-            changed = (result != values) | ((result < 0) != (values < 0))
-    if changed.any():
-        raise Misfit(f"{dtype} cannot hold the value {values[changed].flat[0]}")
-    return result
+    try:
+        return cast_exactly(values, dtype)
+    except ValueError as error:
+        raise Misfit(str(error)) from None
 
 
 def fitted(shape: Sequence[int], name: str, signature: Signature) -> tuple[int, ...] | None:

@@ -12,17 +12,19 @@ from schedd.bridges.ros2.config import Input, Output
 from schedd.bridges.ros2.values import Misfit
 from schedd.errors import ScheddError
 from schedd.signature import Signature, Size
-from schedd.tensors import TensorSpec
+from schedd.tensors import Frame, TensorSpec
 
 RGBA = np.random.default_rng(0).integers(256, size=(5, 6, 4), dtype=np.uint8)
 RGB, GREY = RGBA[..., :3], RGBA[..., 0]
 DEEP = RGB.astype(np.uint16) * 200
 
 
-def read(message, kind, dtype, shape, sizes={}, **keys):  # noqa: B006
+def read(message, kind, dtype, shape, sizes={}, frames=(), **keys):  # noqa: B006
     signature = Signature({"x": TensorSpec(dtype, tuple(shape))}, sizes)
     source = Input("/t", kind, **keys)
-    return inputs.read(message, source, "x", signature, lambda s: np.empty(s.shape, s.dtype))
+    return inputs.read(
+        message, source, "x", signature, lambda s: np.zeros(s.shape, s.dtype), frames
+    )
 
 
 def image(pixels, encoding, padding=0, big=False, **changes):
@@ -62,6 +64,32 @@ def test_a_frame_becomes_its_input(encoding, pixels, channels, expected, padding
     np.testing.assert_array_equal(tensor, expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("padding", "declared", "big"), [(0, 0, False), (2, 2, True), (3, 0, True), (0, 4, False)]
+)
+@pytest.mark.parametrize(
+    ("encoding", "kind", "pixels", "height"),
+    [
+        ("bgr8", "bgr", RGB, 5),
+        ("yuv422", "uyvy", RGB[..., :2], 5),
+        ("yuv422_yuy2", "yuyv", RGB[..., :2], 5),
+        ("nv12", "nv12", GREY[:3], 2),
+        ("16UC1", "depth16", DEEP[..., 0], 5),
+    ],
+)
+def test_a_declared_frame_stays_as_it_is(encoding, kind, pixels, height, padding, declared, big):
+    spec = Frame(kind, 6, height, pixels[0].nbytes + declared).spec
+    frames = [Frame("rgb", 6, height, 18).spec, Frame(kind, 6, 8, 24).spec, spec]
+    message = image(pixels, encoding, padding, big, height=height)
+    frame = read(message, "Image", "float32", (3, 2, 2), frames=frames)
+    assert (frame.dtype, frame.shape) == (spec.dtype, spec.shape)
+    rows = pixels.reshape(len(pixels), -1)
+    np.testing.assert_array_equal(frame.reshape(len(rows), -1)[:, : rows.shape[1]], rows)
+    message.data.pop()
+    with pytest.raises(Misfit, match="contradicts itself"):
+        read(message, "Image", "float32", (3, 2, 2), frames=frames)
+
+
 def test_a_frame_keeps_its_own_size_within_a_range():
     sizes = {side: Size.between(1, 999, [("x", axis)]) for axis, side in enumerate("hw")}
     tensor = read(image(RGB, "rgb8"), "Image", "uint8", (999, 999, 3), sizes)
@@ -71,7 +99,7 @@ def test_a_frame_keeps_its_own_size_within_a_range():
 @pytest.mark.parametrize(
     ("message", "dtype", "shape", "why"),
     [
-        (image(RGB, "rgb8"), "float32", (5, 6, 3), "neither resized nor scaled"),
+        (image(RGB, "rgb8"), "float32", (5, 6, 3), 'add { format = "rgb", width = 6, height = 5 }'),
         (image(RGB, "rgb8"), "uint8", (6, 5, 3), "6 wide and 5 high"),
         (image(RGB, "rgb8"), "uint8", (5, 6), "got a rgb8 frame"),
         (image(GREY, "bayer_rggb8"), "uint8", (5, 6), "image_proc"),
@@ -116,8 +144,8 @@ def test_an_array_follows_its_layout(message):
         (multi(range(5), (2, 6), (3, 3)), "float32", "does not describe its 5 values"),
         (multi(range(7), (2, 6), (3, 3)), "float32", "does not describe"),
         (multi([0], *[(1, 1)] * 99), "float32", "does not describe"),
-        (multi([0.5] * 6), "int64", "int64 cannot hold the value 0.5"),
-        (multi([-1] * 6), "uint64", "uint64 cannot hold the value -1"),
+        (multi([0.5] * 6), "int64", "int64 cannot hold 0.5"),
+        (multi([-1] * 6), "uint64", "uint64 cannot hold -1"),
         (multi([1e39] * 6), "float32", "float32 cannot hold"),
     ],
 )
@@ -199,6 +227,9 @@ def test_detections_are_filtered_named_and_put_in_the_frames_pixels():
     rows = np.float32([[[10, 150, 30, 160, 0.5, 1], [0, 0, 9, 9, 0.1, 0], [0] * 6]])
     keys = {"labels": ("cat", "dog"), "min_score": 0.25, "offset": (0, 140), "scale": (3, 2)}
     assert found(write(rows, "Detection2DArray", **keys)) == [("dog", 0.5, 60, 30, 60, 20)]
+    placed = {"at": np.float32([[3, 2, 0, -280, 1920, 720]])}
+    out = write(rows, "Detection2DArray", placed, min_score=0.25, placement="at")
+    assert found(out) == [("1", 0.5, 60, 30, 60, 20)]
     assert found(write(rows[:, :0], "Detection2DArray")) == []
 
 

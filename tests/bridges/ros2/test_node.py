@@ -35,11 +35,15 @@ MODELS = {
     "count": "(int64[2] x, int64[2] before) => (int64[2] y, int64[2] after) "
     "{ y = Add(x, before)  after = Identity(y) }",
 }
+FRAME = {"format": "bgr", "width": 160, "height": 144}
+MODES = {"mode": "day", "modes": {"day": {"workloads": {"photo": {}}}, "night": {}}}
 SETTINGS = {
-    "photo": {"image": {"resize": "stretch", "scale": 1}},
+    "photo": {"image": {"resize": "stretch", "scale": 1, "frames": [FRAME]}},
     "count": {"state": {"before": "after"}},
 }
 ROUTES = """
+modes = true
+
 [routes.same]
 inputs.x = { topic = "/same/in", type = "sensor_msgs/msg/Image", max_age_ms = 1e6 }
 outputs.y = { topic = "/same/out", type = "Image", qos = "latched" }
@@ -53,6 +57,11 @@ outputs.y = { topic = "/depth/out", type = "Image", qos = "latched" }
 [routes.photo]
 inputs.x = { topic = "/photo/in", type = "CompressedImage", qos = "latched", max_age_ms = 1e6 }
 outputs.y = { topic = "/photo/out", type = "Float64MultiArray", qos = "latched" }
+
+[routes.raw]
+workload = "photo"
+inputs.x = { topic = "/raw/in", type = "Image", qos = "latched", max_age_ms = 1e6 }
+outputs.y = { topic = "/raw/out", type = "Float64MultiArray", qos = "latched" }
 
 [routes.act]
 inputs.task = { topic = "/task", type = "String", qos = "latched", default = "wait" }
@@ -113,6 +122,7 @@ class Robot:
                     if port.get("qos") and (kind := port["type"]):
                         types[port["topic"]] = f"{PACKAGES[kind]}/{kind}"
         heard["/diagnostics"] = "diagnostic_msgs/DiagnosticArray"
+        sent["/schedd_bridge/set_mode"] = heard["/schedd_bridge/mode"] = "std_msgs/String"
         script, pipes = Path(__file__).with_name("peer.py"), subprocess.PIPE
         self.peer = box.start_node(
             script, *map(json.dumps, (sent, heard)), stdin=pipes, stdout=pipes
@@ -189,7 +199,7 @@ def robot(tmp_path_factory):
         for name in [*MODELS, "colour"]
     }
     where = {"node": f"ros-{os.getpid()}", "socket": {"path": "s"}, "broker": {"embedded": True}}
-    config = {**where, "device": {"id": "cpu"}, "workloads": workloads}
+    config = {**where, "device": {"id": "cpu"}, "workloads": workloads, **MODES}
     (folder / "schedd.toml").write_text(tomli_w.dumps(config))
     with box:
         robot = Robot(box, folder)
@@ -275,6 +285,28 @@ def test_the_daemon_decodes_and_resizes_a_compressed_frame(robot):
     assert "'x'" in robot.until("photo", lambda now: now["bad_input"])["last_failure"]
 
 
+def test_the_workload_converts_a_frame_that_it_declares(robot):
+    pixels = np.full((144, 160, 3), (50, 100, 200), np.uint8)
+    assert robot.ask("/raw/in", "/raw/out", **frame(pixels, "bgr8"))["data"] == [200, 100, 50]
+
+
+def test_a_topic_switches_the_mode(robot):
+    def switch(mode):
+        robot.send("/schedd_bridge/set_mode", data=mode)
+        return robot.until("(mode)", lambda now: mode in now["message"])
+
+    robot.until("(mode)", lambda now: now["mode"] == "day")
+    assert switch("night")["level"] == "OK"
+    robot.send("/raw/in", **(sent := frame(BGRA[..., :3], "bgr8")))
+    robot.until("raw", lambda now: now["inactive"] == "1")
+    refused = switch("noon")
+    assert (refused["level"], refused["mode"]) == ("WARN", "night")
+    switch("day")
+    assert robot.ask("/raw/in", "/raw/out", **sent)
+    modes = [{"data": mode} for mode in ("day", "night", "day")]
+    eventually(lambda: robot.heard["/schedd_bridge/mode"] == modes)
+
+
 def test_four_topics_make_one_job(robot):
     eye = frame(np.array([[1, 2, 3]], np.uint8), "mono8")
     robot.send("/eye", **eye)
@@ -300,7 +332,7 @@ def test_two_routes_to_one_workload_have_a_state_each(robot):
     ]
     robot.send("/right/in", data=[200, 0])
     now = robot.until("right", lambda now: now["undeliverable"])
-    assert now["last_failure"].endswith("output 'y' to /right/out: int8 cannot hold the value 210")
+    assert now["last_failure"].endswith("output 'y' to /right/out: int8 cannot hold 210")
     assert (now["received"], now["ok"], now["skipped"]) == ("2", "1", "0")
 
 
