@@ -12,6 +12,7 @@ from schedd.scheduler.core import Scheduler
 
 _LONGEST_QUIET_NS = 4_000_000  # however closely critical jobs follow each other
 _MESSAGE_NS = 400_000  # that a background message can take, on a slow host
+_OVERDUE_NS = 100_000
 
 
 class Driver:
@@ -71,7 +72,7 @@ class Driver:
     def is_quiet(self) -> bool:
         """Whether background messages must stay unread, to be offered at the loop's next turn."""
         now, polling = self.clock.now_ns(), self._polling
-        near_preemption = abs(now - self._preempt_ns) < _MESSAGE_NS
+        near_preemption = -_MESSAGE_NS < now - self._preempt_ns < _OVERDUE_NS
         if near_preemption or polling.quiet_from_ns <= now < polling.quiet_until_ns:
             self._quiet_since_ns = self._quiet_since_ns or now
             return now - self._quiet_since_ns < _LONGEST_QUIET_NS

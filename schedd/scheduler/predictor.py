@@ -101,15 +101,20 @@ class Predictor:
         return self.drop_header(workload) + [a for each in sources for a in self._settle(each)]
 
     def polling(self, running: Iterable[Workload]) -> BusyPoll:
-        """The loop must be free when a critical job is about to come, or to end."""
+        """The loop must be free when a critical job is about to come, or to end, through it."""
         quiet_from_ns = quiet_until_ns = 0.0
         for source, workload in self.expected.items():
-            if workload.model.may_busy_poll:
+            if workload.model.may_busy_poll and not source.rings:
                 quiet_until_ns = max(quiet_until_ns, source.until_ns)
         until_ns = quiet_until_ns
         for workload in running:
             job, typical_ns = workload.running, workload.runs.typical_ns
-            if workload.busy_poll and job and (since_ns := job.running_since_ns) is not None:
+            if (
+                workload.busy_poll
+                and job
+                and not job.began_ns
+                and (since_ns := job.running_since_ns)
+            ):
                 last_ns = since_ns + 2 * typical_ns + _ENDING_NS
                 until_ns = max(until_ns, last_ns)
                 if workload.critical:
@@ -126,7 +131,8 @@ class Predictor:
         most_ns = _LONGEST_LEAD * period.period_ns
         lead_ns = min(_SPIN_NS + _SLACK_NS + _BLOCKING_MARGIN * blocking_ns, most_ns)
         source.preempt_ns, source.spin_ns = first_ns - lead_ns, first_ns - _SPIN_NS
-        approach_ns = first_ns - min(max(_APPROACH_NS, lead_ns + _READY_NS), most_ns)
+        warming_ns = 0 if source.rings else _APPROACH_NS
+        approach_ns = first_ns - min(max(warming_ns, lead_ns + _READY_NS), most_ns)
         if source.workload.busy_poll and approach_ns > now_ns:
             return [SetTimer(source, approach_ns, Predicted(source, "approach"), "exact")]
         return [SetTimer(source, source.preempt_ns, Predicted(source, "preempt"), "exact")]

@@ -1,5 +1,6 @@
 """Facts about this machine's CPU and RAM."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,11 @@ from schedd.errors import ScheddError
 from schedd.system.processes import describe_exit
 
 _COPY_BYTES = 256 << 20
+
+
+def has_cores_to_spare() -> bool:
+    """With fewer than four, polling would take the one that a client or the broker needs."""
+    return len(os.sched_getaffinity(0)) >= 4
 
 
 def last_level_cache_bytes() -> int:

@@ -5,9 +5,10 @@ import os
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from schedd.protocol.doorbell import BEGAN_NS, BELL, DONE, ENDED_NS, KEYS, POLLING, STEP, Page
@@ -40,6 +41,29 @@ class Taken(NamedTuple):
     number: int
     began_ns: int
     step: int
+
+    def delivery(self, results: Arrays) -> Callable[[int], None]:
+        """Made while the device works, and called with the time at which it has finished."""
+        page, wake, number = self.doorbell.page, self.doorbell.wake, self.number
+        copies = [(_bytes_of(to), _bytes_of(results[name])) for name, to in page.outputs.items()]
+        words = page.words
+        words[BEGAN_NS], words[STEP] = self.began_ns, self.step
+
+        def deliver(ended_ns: int) -> None:
+            for to, source in copies:
+                to[:] = source
+            words[ENDED_NS] = ended_ns
+            if REORDERS_STORES:
+                fence()
+            words[DONE] = number
+            with contextlib.suppress(OSError):
+                wake.send(b"!", _NO_WAIT)
+
+        return deliver
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 class Doorbells:
@@ -106,18 +130,6 @@ class Doorbells:
                     run.write_state = None if terms.write_state < 0 else terms.write_state
                     return Taken(run, doorbell, number, now_ns, terms.step)
         return None
-
-    def deliver(self, taken: Taken, results: Arrays, ended_ns: int) -> None:
-        page = taken.doorbell.page
-        for name, array in page.outputs.items():
-            array[...] = results[name]
-        words = page.words
-        words[BEGAN_NS], words[ENDED_NS], words[STEP] = taken.began_ns, ended_ns, taken.step
-        if REORDERS_STORES:
-            fence()
-        words[DONE] = taken.number
-        with contextlib.suppress(OSError):
-            taken.doorbell.wake.send(b"!", _NO_WAIT)
 
     def drain(self, ready: list[int]) -> bool:
         """Reads wake-ups, and lets go of clients that have hung up. True if another is ready."""

@@ -71,6 +71,7 @@ class ModelInstance:
         arming = ArmingWords(slot)
         self._doorbells, self._chain = Doorbells(arming, self._poll), arming.chain
         self._next: Run | None = None
+        self._quickest_s: dict[tuple[int, bool], float] = {}  # by variant, and whether gated
         self._packet = memoryview(bytearray(messages.MAX_BYTES))
         self._slot_descriptor = slot
         self._new_runner = new_runner
@@ -105,47 +106,63 @@ class ModelInstance:
         return bool(ready) and self._doorbells.drain([each for each, _ in ready])
 
     def _run(self, run: Run | None, taken: Taken | None = None) -> None:
+        """With all the jobs that are chained to it."""
+        is_chained = False
         while run:
-            run, taken = self._run_one(run, taken), None
+            self.busy, began = True, time.monotonic()
+            quickest_s = self._quickest_s.get(kind := (run.variant, run.pausable), 0)
+            try:
+                done, ended_ns = self._perform(run, taken, began + quickest_s * is_chained)
+                took_s = ended_ns / 1e9 - began
+                self._quickest_s[kind] = min(took_s, quickest_s or took_s)
+                answer: Done | Failed
+                answer, run = self._go_on(done)
+            except Exception as error:
+                self.words.set(ControlWords.EXPECTING, False)
+                fatal, ended_ns, run = not self._runner.recover(), 0, None
+                answer = Failed(_describe(error), fatal, isinstance(error, BadInput))
+                taken = None if fatal else taken
+            self.busy = False
+            self._send(Took(answer, ended_ns) if taken else answer)
+            is_chained, taken = True, None
+            self._runner.when_idle()
+            self._sweep_segments()
 
-    def _run_one(self, run: Run, taken: Taken | None) -> Run | None:
-        """Gives the job that was chained to it."""
-        self.busy, ended_ns, chained = True, 0, None
-        done: Done | Failed
-        try:
-            if run.trial:
-                run = self._with_trial_inputs(run)
-            else:
-                self._trial = None
-            if run.key and isinstance(self._service, Inference):
-                self._doorbells.learn(run, self._service)
-            done = self._service.launch(run)
-            self.words.set(ControlWords.EXPECTING, False)
-            if self._service.ready.overlaps and not run.spin:
+    def _perform(self, run: Run, taken: Taken | None, likely_end: float) -> tuple[Done, int]:
+        """With the time at which it ended."""
+        service, deliver = self._service, None
+        if run.trial:
+            run = self._with_trial_inputs(run)
+        else:
+            self._trial = None
+        if run.key and isinstance(service, Inference):
+            self._doorbells.learn(run, service)
+        done = service.launch(run)
+        self.words.set(ControlWords.EXPECTING, False)
+        if taken and isinstance(service, Inference) and (results := service.results(done)):
+            deliver = taken.delivery(results)
+        if not run.spin:
+            if service.ready.overlaps:
                 self._stage_the_next()
-            self._runner.wait(spin=run.spin)
-            self._files.check()
-            if taken and isinstance(self._service, Inference):
-                ended_ns = time.monotonic_ns()
-                if (results := self._service.results(done)) is not None:
-                    self._doorbells.deliver(taken, results, ended_ns)
-            if self._load.source.steps:
-                done = replace(done, steps_ns=cast("Model", self._model).steps_ns())
-            if self._chain.is_offered and not done.spilled and self._chain.take():
-                assert isinstance(self._service, Inference)
-                while self._has_mail(0):
-                    self._receive()
-                done, chained = self._service.set_aside(done), self._next
-        except Exception as error:
-            self.words.set(ControlWords.EXPECTING, False)
-            bad_input = isinstance(error, BadInput)
-            done = Failed(_describe(error), not self._runner.recover(), bad_input)
-        self.busy = False
-        is_fatal = isinstance(done, Failed) and done.fatal
-        self._send(Took(done, ended_ns) if taken and not is_fatal else done)
-        self._runner.when_idle()
-        self._sweep_segments()
-        return chained
+            self._runner.poll_around(likely_end)
+        self._runner.wait(spin=run.spin)
+        self._files.check()
+        ended_ns = time.monotonic_ns()
+        if deliver:
+            deliver(ended_ns)
+        if self._load.source.steps:
+            done = replace(done, steps_ns=cast("Model", self._model).steps_ns())
+        return done, ended_ns
+
+    def _go_on(self, done: Done) -> tuple[Done, Run | None]:
+        """To a chained job. At a shut gate, its launch would take the GPU from a critical one."""
+        may_chain = self.words.is_set(ControlWords.GATE) and not done.spilled
+        if not (may_chain and self._chain.is_offered and self._chain.take()):
+            return done, None
+        assert isinstance(self._service, Inference)
+        while self._has_mail(0):
+            self._receive()
+        return self._service.set_aside(done), self._next
 
     def _with_trial_inputs(self, run: Run) -> Run:
         """In shared memory, since reading from there is part of a job's time."""

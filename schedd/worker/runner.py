@@ -123,6 +123,9 @@ class Runner(ABC):
     def is_busy(self) -> bool:
         return False
 
+    def poll_around(self, moment: float) -> None:
+        """Before `wait`, if the work will likely end then and another job follow at once."""
+
     def wait(self, *, spin: bool = False) -> None:
         """Spinning answers sooner, and takes a core."""
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,13 +21,13 @@ from schedd.scheduler.executor import Executor
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import ModelInfo, Workload
 from schedd.system import processes
+from schedd.system.host import has_cores_to_spare
 from schedd.worker.messages import Answer, Failed, GatesBroken, Load, Ready, Warm, WorkerSetup
 from schedd.worker.runner import GatesUnusable
 
 _STOP_GRACE_S = 3.0
 _WATCH_S = 0.25
 _CRASHES = (signal.SIGFPE, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
-_CORES_TO_SPARE = 4  # with fewer, polling would take the one that a client or the broker needs
 
 
 class WorkerProcess(Executor):
@@ -92,7 +91,7 @@ class WorkerProcess(Executor):
 
     def _describe(self, workload: Workload, ready: Answer) -> ModelInfo:
         assert isinstance(ready, Ready) and self._process is not None
-        batches, cores = self._spec.loads[workload.name].batches, os.sched_getaffinity(0)
+        batches = self._spec.loads[workload.name].batches
         self._executors[workload].attach(ready, batches[-1])
         return ModelInfo(
             ready.signature,
@@ -107,7 +106,7 @@ class WorkerProcess(Executor):
             new_size_ms=ready.new_size_ms,
             can_pause=ready.execution.pausing in ("gates", "host", "signal"),
             blocking_ms=ready.usual_blocking_ms or ready.execution.blocking_ms,
-            may_busy_poll=not self._spec.cores and len(cores) >= _CORES_TO_SPARE,
+            may_busy_poll=not self._spec.cores and has_cores_to_spare(),
             chains=bool(ready.layout.aside),
             not_armed=ready.not_armed,
             execution=ready.execution,

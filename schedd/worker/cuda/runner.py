@@ -5,6 +5,7 @@ import functools
 import logging
 import mmap
 import os
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from schedd.protocol.messages import BufferRef
 from schedd.protocol.status import Execution, Pausing
 from schedd.runtimes.base import Target
 from schedd.system.cuda_driver import attribute, call, cu
-from schedd.system.host import peak_resident_bytes
+from schedd.system.host import has_cores_to_spare, peak_resident_bytes
 from schedd.tensors import Arrays
 from schedd.worker.cuda.context import Context, open_context, pin
 from schedd.worker.cuda.hooked import Hooked
@@ -38,6 +39,8 @@ from schedd.worker.variant import Variant
 log = logging.getLogger(__name__)
 _SM_LIMIT = {"inside": SmRequest(None, 5), "outside": SmRequest(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
+_POLL_S = 400e-6  # to either side. A thread that sleeps until the end starts the next job late
+_HAS_CORES = has_cores_to_spare()
 _prove_once = functools.cache(prove_gates)
 _prove_hook_once = functools.cache(prove_hooked_gates)
 _pin_once = functools.cache(pin)
@@ -215,6 +218,12 @@ class CudaRunner(Runner):
     def is_busy(self) -> bool:
         (code,) = cu.cuStreamQuery(self._stream)
         return bool(code == cu.CUresult.CUDA_ERROR_NOT_READY)
+
+    def poll_around(self, moment: float) -> None:
+        if self._alone and _HAS_CORES and (left_s := moment - time.monotonic()) > 0:
+            time.sleep(max(0, left_s - _POLL_S))
+            while time.monotonic() < moment + _POLL_S and self.is_busy():
+                pass
 
     def wait(self, *, spin: bool = False) -> None:
         call(cu.cuEventRecord, self._finished[spin], self._stream)
