@@ -31,6 +31,7 @@ from schedd.transport.addresses import UNIX
 
 _LOOK_AGAIN_S = 0.5
 _DRAIN_S = 2
+_HEAD_START_S = 1e-3
 
 
 def run(
@@ -109,15 +110,20 @@ def _work(
     """The thread that takes a message runs its job, while another takes over the executor.
 
     Handing the job over instead would have it wait for the executor to let go of the GIL. With a
-    thread more than there are routes, a slow job holds up no other route.
+    thread more than there are routes, a slow job holds up no other route. While no route is free,
+    the executor can start nothing, so it stays out of a short job's way.
     """
     while not stopping.is_set():
         with turn:
             while not (claimed := next(((r, job) for r in routes if (job := r.claim())), None)):
-                if stopping.is_set():
-                    return
+                wait_s = min(r.started_s for r in routes) + _HEAD_START_S - time.monotonic()
+                if wait_s > 0 or stopping.is_set():
+                    break
                 executor.spin_once()
-        claimed[0].run(claimed[1])
+        if claimed:
+            claimed[0].run(claimed[1])
+        elif wait_s > 0:
+            time.sleep(wait_s)
 
 
 def _join(threads: Sequence[threading.Thread], timeout_s: float) -> None:

@@ -1,6 +1,7 @@
 """One route at work: its subscriptions, its jobs and its publishers."""
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ class RunningRoute:
         self.name, self._route, self._unserved = name, route, unserved
         self._clock, self._log = node.get_clock(), node.get_logger()
         self._inbox, self._health = Inbox(route), Health()
-        self._running = False
+        self.started_s = -math.inf  # of the job that is running
         self._lock = threading.Lock()  # guards those three
         self.jobs: Jobs | None = None
         self._stopped = False
@@ -51,7 +52,7 @@ class RunningRoute:
     def claim(self) -> dict[str, Sample] | None:
         """The messages of the next job, if there is one and none is running."""
         with self._lock:
-            return None if self._running else self._next()
+            return None if self.started_s > -math.inf else self._next()
 
     def run(self, samples: dict[str, Sample] | None) -> None:
         """Goes on with the jobs that have come meanwhile."""
@@ -99,8 +100,9 @@ class RunningRoute:
             self._inbox.put(name, message, time.monotonic(), ros_ns)
 
     def _next(self) -> dict[str, Sample] | None:
-        samples = None if self._stopped else self._inbox.take(time.monotonic())
-        self._running = samples is not None
+        now_s = time.monotonic()
+        samples = None if self._stopped else self._inbox.take(now_s)
+        self.started_s = now_s if samples else -math.inf
         return samples
 
     def _publish(self, result: Mapping[str, Any], samples: Mapping[str, Sample]) -> None:
