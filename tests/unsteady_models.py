@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from schedd.worker.instance import ModelInstance
+from schedd.worker.jobs import JobLoop
 from tests.models import Forward
 
 _last_run = [float("inf")]
 
 
 def _in_a_job():
-    return any(f.f_code is ModelInstance._run.__code__ for f, _ in traceback.walk_stack(None))
+    return any(f.f_code is JobLoop._run.__code__ for f, _ in traceback.walk_stack(None))
 
 
 def breaking(how, when):

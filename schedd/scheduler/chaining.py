@@ -3,32 +3,42 @@
 That is only while the policy is sure to pick it next.
 """
 
+import math
+
 from schedd.policies.ranked import is_foreseeable
 from schedd.scheduler.events import Action, Chain
 from schedd.scheduler.job import Job
+from schedd.scheduler.predictor import Predictor
 from schedd.scheduler.run_queue import RunQueue
 from schedd.scheduler.workload import Workload
+
+# A launch that comes as the gates shut takes the GPU from the critical job for a moment.
+_LAUNCH_NS = 300_000
 
 
 class Chaining:
     def __init__(self) -> None:
-        self._chained: dict[Workload, Job] = {}
+        self._offers: dict[Workload, Chain] = {}
 
     def ended(self, workload: Workload) -> None:
         """The end of a job takes its offer with it."""
-        self._chained.pop(workload, None)
+        self._offers.pop(workload, None)
 
-    def update(self, queue: RunQueue, now_ns: int, *, allowed: bool) -> list[Action]:
+    def update(
+        self, queue: RunQueue, predictor: Predictor, now_ns: int, *, allowed: bool
+    ) -> list[Action]:
         actions: list[Action] = []
-        for workload in queue.active | self._chained if self._chained else queue.active:
+        for workload in queue.active | self._offers if self._offers else queue.active:
             if not (workload.model.chains and workload.executor):
                 continue
-            job = _next_job(workload, queue, now_ns) if allowed else None
-            if job is not self._chained.get(workload):
-                self.ended(workload)
-                if job:
-                    self._chained[workload] = job
-                actions.append(Chain(workload.executor, job))
+            if allowed and (job := _next_job(workload, queue, now_ns)):
+                preempt_ns = math.inf if workload.critical else predictor.next_preemption_ns(now_ns)
+                offer = Chain(workload.executor, job, preempt_ns - _LAUNCH_NS)
+                if offer != self._offers.get(workload):
+                    self._offers[workload] = offer
+                    actions.append(offer)
+            elif self._offers.pop(workload, None):
+                actions.append(Chain(workload.executor, None, 0))
         return actions
 
 

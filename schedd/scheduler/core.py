@@ -481,7 +481,9 @@ class Scheduler:
         """Tells the workers which jobs they may start by themselves."""
         allowed = not self._changeover
         self._actions += self._arming.update(self._queue, allowed=allowed)
-        self._actions += self._chaining.update(self._queue, self._now, allowed=allowed)
+        self._actions += self._chaining.update(
+            self._queue, self._predictor, self._now, allowed=allowed
+        )
 
     # Preemption ahead of a critical job.
 

@@ -12,7 +12,6 @@ from schedd.scheduler.core import Scheduler
 
 _LONGEST_QUIET_NS = 4_000_000  # however closely critical jobs follow each other
 _MESSAGE_NS = 400_000  # that a background message can take, on a slow host
-_OVERDUE_NS = 100_000
 
 
 class Driver:
@@ -40,7 +39,7 @@ class Driver:
             e.Arm: lambda a: a.executor.arm(a.permits),
             e.SetPaused: lambda a: a.executor.set_paused(a.paused),
             e.StopStream: lambda a: a.executor.stop_stream(),
-            e.Chain: lambda a: a.executor.chain(a.job),
+            e.Chain: lambda a: a.executor.chain(a.job, a.until_ns),
             e.Prefetch: lambda a: a.executor.prefetch(a.job),
             e.Prewake: lambda a: a.executor.prewake(a.spin_at_ns, a.until_ns),
             e.CancelPrewake: lambda a: a.executor.cancel_prewake(),
@@ -72,7 +71,7 @@ class Driver:
     def is_quiet(self) -> bool:
         """Whether background messages must stay unread, to be offered at the loop's next turn."""
         now, polling = self.clock.now_ns(), self._polling
-        near_preemption = -_MESSAGE_NS < now - self._preempt_ns < _OVERDUE_NS
+        near_preemption = abs(now - self._preempt_ns) < _MESSAGE_NS
         if near_preemption or polling.quiet_from_ns <= now < polling.quiet_until_ns:
             self._quiet_since_ns = self._quiet_since_ns or now
             return now - self._quiet_since_ns < _LONGEST_QUIET_NS

@@ -193,6 +193,7 @@ class StopStream(Action):
 class Chain(Action):
     executor: Executor
     job: Job | None
+    until_ns: float
 
 
 class Prefetch(Action):

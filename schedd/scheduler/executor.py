@@ -41,8 +41,8 @@ class Executor:
     def stop_stream(self) -> None:
         """The running stream ends after its next part."""
 
-    def chain(self, job: Job | None) -> None:
-        """It may start this job as the running one ends, and then says so in `Finished`."""
+    def chain(self, job: Job | None, until_ns: float) -> None:
+        """It may start this job if the running one ends by then, and says so in `Finished`."""
 
     def prefetch(self, job: Job) -> None:
         """A hint: this job will probably be the next."""

@@ -4,6 +4,7 @@ A periodic source is expected ahead of its next job. Any other job is expected f
 is seen. Only background work waits for an expected job, so no promise depends on a prediction.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -100,21 +101,20 @@ class Predictor:
         sources = self._sources.pop(workload, {}).values()
         return self.drop_header(workload) + [a for each in sources for a in self._settle(each)]
 
+    def next_preemption_ns(self, now_ns: int) -> float:
+        sources = (source for each in self._sources.values() for source in each.values())
+        return min((s.preempt_ns for s in sources if s.preempt_ns > now_ns), default=math.inf)
+
     def polling(self, running: Iterable[Workload]) -> BusyPoll:
-        """The loop must be free when a critical job is about to come, or to end, through it."""
+        """The loop must be free when a critical job is about to come, or to end."""
         quiet_from_ns = quiet_until_ns = 0.0
         for source, workload in self.expected.items():
-            if workload.model.may_busy_poll and not source.rings:
+            if workload.model.may_busy_poll:
                 quiet_until_ns = max(quiet_until_ns, source.until_ns)
         until_ns = quiet_until_ns
         for workload in running:
             job, typical_ns = workload.running, workload.runs.typical_ns
-            if (
-                workload.busy_poll
-                and job
-                and not job.began_ns
-                and (since_ns := job.running_since_ns)
-            ):
+            if workload.busy_poll and job and (since_ns := job.running_since_ns) is not None:
                 last_ns = since_ns + 2 * typical_ns + _ENDING_NS
                 until_ns = max(until_ns, last_ns)
                 if workload.critical:
@@ -131,8 +131,7 @@ class Predictor:
         most_ns = _LONGEST_LEAD * period.period_ns
         lead_ns = min(_SPIN_NS + _SLACK_NS + _BLOCKING_MARGIN * blocking_ns, most_ns)
         source.preempt_ns, source.spin_ns = first_ns - lead_ns, first_ns - _SPIN_NS
-        warming_ns = 0 if source.rings else _APPROACH_NS
-        approach_ns = first_ns - min(max(warming_ns, lead_ns + _READY_NS), most_ns)
+        approach_ns = first_ns - min(max(_APPROACH_NS, lead_ns + _READY_NS), most_ns)
         if source.workload.busy_poll and approach_ns > now_ns:
             return [SetTimer(source, approach_ns, Predicted(source, "approach"), "exact")]
         return [SetTimer(source, source.preempt_ns, Predicted(source, "preempt"), "exact")]

@@ -14,7 +14,13 @@ import numpy as np
 from schedd.system.atomics import Token
 
 MAX_DOORBELLS = 16
-_TOKEN, _TAKEN, _CHAIN, _ROWS = 512, 640, 768, 1024  # in bytes, after the control words
+_TOKEN, _TAKEN, _CHAIN, _UNTIL, _ROWS = (
+    512,
+    640,
+    768,
+    896,
+    1024,
+)  # in bytes, after the control words
 _ROW_BYTES = 64
 _TAKE = struct.Struct("3q")
 
@@ -40,6 +46,7 @@ class ArmingWords:
         self._memory = mmap.mmap(slot_descriptor, mmap.PAGESIZE)
         address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self.token, self.chain = Token(address + _TOKEN), Token(address + _CHAIN)
+        self.chain_until_ns = memoryview(self._memory)[_UNTIL : _UNTIL + 8].cast("d")
 
     def write_terms(self, row: int, terms: Terms) -> None:
         _TERMS.pack_into(self._memory, _ROWS + row * _ROW_BYTES, *terms)

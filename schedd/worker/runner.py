@@ -55,6 +55,7 @@ class Runner(ABC):
 
     target: Target
     cache_bytes: int
+    may_poll = False  # without taking a core, or the GIL, from work that needs it
     between_ops: BetweenOps = None  # for a device whose work stops only where it calls back
 
     @abstractmethod

@@ -78,8 +78,8 @@ class Model(Executor):
     def arm(self, permits):
         self.permits = permits
 
-    def chain(self, job):
-        self.chained = job
+    def chain(self, job, until_ns):
+        self.chained, self.until_ns = job, until_ns
 
     def prewake(self, spin_at_ns, until_ns):
         self.spins.append(spin_at_ns)
@@ -111,12 +111,13 @@ class Model(Executor):
                 self.set_paused(False)
             self.world.driver.post(events.PartMade(self.workload, b"{}"))
         else:
+            if self.chained and (self.clock.now > self.until_ns or self.workload.running.paused):
+                self.chained = None
             finished = events.Finished(self.workload, [{}] * self.batches[-1], {}, self.chained)
             if self.chained:
                 self.left_ns, self.chained, self.chains = self.run_ns, None, self.chains + 1
                 self.batches.append(1)
-                if not self.workload.running.paused:
-                    self.set_paused(False)
+                self.set_paused(False)
             self.world.driver.post(finished)
 
 

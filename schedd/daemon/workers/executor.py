@@ -72,6 +72,7 @@ class WorkerExecutor(Executor):
         self._is_sent = False  # that launch
         arming = ArmingWords(self.slot_descriptor)
         self._doorbells, self._chain = Doorbells(workload, arming, self._rearm), arming.chain
+        self._chain_until_ns = arming.chain_until_ns
         self._chain.reset(offered=False)
         self._next: _Chained | None = None
         self._underway: _Chained | None = None
@@ -134,7 +135,10 @@ class WorkerExecutor(Executor):
     def stop_stream(self) -> None:
         self._words.set(ControlWords.CANCEL, True)
 
-    def chain(self, job: Job | None) -> None:
+    def chain(self, job: Job | None, until_ns: float) -> None:
+        self._chain_until_ns[0] = until_ns
+        if self._next and self._next.launch.batch[0] is job:
+            return
         if self._next and not self._chain.take():  # too late, as the worker's answer will show
             return
         self._next, adopted, workload = None, self._adopted, self._workload

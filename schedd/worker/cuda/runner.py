@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 _SM_LIMIT = {"inside": SmRequest(None, 5), "outside": SmRequest(None, 3)}
 _ROOM_FOR_SIDE_STREAMS = 10  # workloads in a process; more would share hardware queues
 _POLL_S = 400e-6  # to either side. A thread that sleeps until the end starts the next job late
-_HAS_CORES = has_cores_to_spare()
 _prove_once = functools.cache(prove_gates)
 _prove_hook_once = functools.cache(prove_hooked_gates)
 _pin_once = functools.cache(pin)
@@ -52,6 +51,7 @@ class CudaRunner(Runner):
     ) -> None:
         self._setup, self._load, self._words = setup, load, words
         self._alone = len(setup.channels) == 1
+        self.may_poll = self._alone and has_cores_to_spare()
         self._roomy = len(setup.channels) <= _ROOM_FOR_SIDE_STREAMS
         self._context = context or open_context(setup.green, load.partition)
         if not load.without_gates:
@@ -220,7 +220,7 @@ class CudaRunner(Runner):
         return bool(code == cu.CUresult.CUDA_ERROR_NOT_READY)
 
     def poll_around(self, moment: float) -> None:
-        if self._alone and _HAS_CORES and (left_s := moment - time.monotonic()) > 0:
+        if self.may_poll and (left_s := moment - time.monotonic()) > 0:
             time.sleep(max(0, left_s - _POLL_S))
             while time.monotonic() < moment + _POLL_S and self.is_busy():
                 pass
