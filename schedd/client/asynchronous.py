@@ -47,7 +47,8 @@ class Client:
 
     `node` is the config's, `name` is the `<client>` level of this client's topics, and `window`
     bounds the jobs in flight: further calls wait, within their timeout. `on_reply` hears of every
-    outcome that comes, whether or not a call still waits for it.
+    outcome that comes, whether or not a call still waits for it. Without `doorbells`, every job
+    goes through the daemon.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Client:
         password: str | None = None,
         tls: ssl.SSLContext | None = None,
         on_reply: Callable[[JobId], None] | None = None,
+        doorbells: bool = True,
     ) -> None:
         self.node = check_name(node or os.environ.get("SCHEDD_NODE") or default_node())
         self.name = check_name(name or f"client-{secrets.token_hex(4)}")
@@ -76,6 +78,7 @@ class Client:
                 password = os.environ.get("SCHEDD_PASSWORD")
             self._broker = Broker(broker_address(url), username, password, tls)
         self._window, self._qos, self._on_reply = window, qos, on_reply
+        self.doorbells = doorbells and not self._broker
         reserve_descriptors()  # each job in flight may open one
         self._shared = SharedTensors(self.node, self.name, proves=self._broker is not None)
         self._codec = RequestCodec(self.node, self.name, self._shared)
@@ -224,7 +227,13 @@ class Client:
         else:
             transport = self._socket = UnixTransport(self._url, self.node)
         return Session(
-            transport, self.node, self.name, token, self._window, self._on_status, self._on_reply
+            transport,
+            self.node,
+            self.name if self.doorbells else None,
+            token,
+            self._window,
+            self._on_status,
+            self._on_reply,
         )
 
     def _leave_parent(self) -> None:

@@ -40,6 +40,7 @@ class _Options(TypedDict, total=False):
     password: str | None
     tls: ssl.SSLContext | None
     on_reply: Callable[[JobId], None] | None
+    doorbells: bool
 
 
 def _blocking(

@@ -102,9 +102,10 @@ class Doorbell:
         self._number = number = self._number + 1
         words[BELL] = number * KEYS + form.key
         try:
-            if not words[POLLING]:  # then the daemon does not expect it either, and must preempt
-                self._connection.send(_POKE, _NO_WAIT)
+            is_expected = words[POLLING]
             self.wake.send(b"!", _NO_WAIT)
+            if not is_expected:  # the daemon has yet to preempt the background
+                self._connection.send(_POKE, _NO_WAIT)
         except OSError:
             self._is_broken = True
         self._page.tokens[self._token].reset(offered=True)

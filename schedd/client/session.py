@@ -74,13 +74,13 @@ class Session:
         self,
         transport: Transport,
         node: str,
-        name: str,
+        name: str | None,
         token: str,
         window: int,
         on_status: Callable[[Status], None],
         on_reply: Callable[[JobId], None] | None,
     ) -> None:
-        """`token` starts the id of each of its jobs."""
+        """`token` starts the id of each of its jobs. With no `name` it opens no doorbells."""
         self._on_status, self.on_reply, self._token = on_status, on_reply, token
         self.transport, self.node, self.window = transport, node, window
         self._name = name
@@ -253,7 +253,7 @@ class Session:
 
     def _add_ringers(self, status: Status) -> None:
         for name, workload in status.workloads.items():
-            if workload.armed and isinstance(self.transport, UnixTransport):
+            if workload.armed and self._name and isinstance(self.transport, UnixTransport):
                 topic = doorbell_topic(self.node, name, self._name)
                 self.ringers.setdefault(name, Ringer(self.transport.connect, topic))
 

@@ -188,6 +188,14 @@ def test_a_job_is_answered_while_the_daemon_is_stopped_and_then_counted_once(dae
     assert sorted(steps) == ["arrive", "due", "end", "ok", "start"]
 
 
+def test_a_client_may_do_without_doorbells(daemon):
+    before = armed_jobs(daemon, "mlp")
+    with local(daemon, doorbells=False) as client:
+        for _ in range(5):
+            client.infer("mlp", x=X)
+            assert armed_jobs(daemon, "mlp") == before
+
+
 def test_each_of_a_ring_of_frames_is_read_in_place(daemon, device):
     rng = np.random.default_rng(0)
     with local(daemon) as client:

@@ -20,7 +20,7 @@ from schedd.trials.bench.interference import interleave
 from schedd.trials.bench.outside import Outside
 from schedd.trials.bench.plan import DEADLINE_MS, InterferencePlan
 from schedd.trials.bench.records import Checksum, Round, Skipped
-from schedd.trials.bench.served import served
+from schedd.trials.bench.served import TIMEOUT_S, served
 from schedd.trials.bench.session import LOAD_S, Session, transport_url
 from schedd.trials.bench.setups import ALONE, GPU, ONNX_RUNTIME, PLAIN, PREEMPTED, SETUPS, TIMED
 from schedd.trials.bench.timer import timer
@@ -145,7 +145,8 @@ class _Run:
         bench, daemon = self._bench, self._daemon
         self._status = bench.wait_ready(daemon)
         url = transport_url("socket", daemon, self._status)
-        self._sender.ask("connect", url, daemon.node, "camera")
+        # A job that rings starts before the gates shut, so its run would not show the blocking.
+        self._sender.ask("connect", url, daemon.node, "camera", TIMEOUT_S, False)
         self._loader.ask("connect", url, daemon.node, "background")
         loads = self._loads()
         self._rates([row for row in loads if row in self._hooked], seconds)

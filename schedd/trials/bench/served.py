@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from schedd.client import Client, JobExpired, JobRefused, Result, Unavailable
 from schedd.errors import ScheddError
 from schedd.protocol.messages import Timing
@@ -31,8 +33,10 @@ class Served(Sender, contextlib.AsyncExitStack):
         self._unchecked: list[tuple[tuple[str, int], Result]] = []
         self._first_results: dict[tuple[str, int], list[bytes]] = {}
 
-    async def connect(self, url: str, node: str, name: str | None, most_s: int = TIMEOUT_S) -> None:
-        client = Client(url, node=node, name=name, timeout_s=most_s)
+    async def connect(
+        self, url: str, node: str, name: str | None, most_s: int = TIMEOUT_S, rings: bool = True
+    ) -> None:
+        client = Client(url, node=node, name=name, timeout_s=most_s, doorbells=rings)
         self.client = await self.enter_async_context(client)
         await self.client.wait_ready()
 
@@ -81,8 +85,9 @@ class Served(Sender, contextlib.AsyncExitStack):
             raise ScheddError("the daemon did not take it up") from None
 
     async def status(self, workload: str) -> WorkloadStatus | None:
-        """As the daemon states it now."""
-        return status.workloads[workload] if (status := self.client.status) else None
+        """As the daemon states it now, but armed only if this client rings."""
+        served = status.workloads[workload] if (status := self.client.status) else None
+        return served and replace(served, armed=served.armed and self.client.doorbells)
 
     async def play(self, name: str, dues: Sequence[float], skip: int = 0) -> Latencies:
         self._unchecked.clear()

@@ -90,7 +90,7 @@ class Row(msgspec.Struct, kw_only=True):
     solo_share: float | None  # solo over bare
     free: float | None  # the share of time that critical jobs leave, by their bare replay
     throughput: float | None  # loaded over (solo x free)
-    blocking: Blocking | None  # only jobs that were not foreseen show it
+    blocking: Blocking | None  # only jobs that were neither foreseen nor rung show it
 
 
 class OwnTime(msgspec.Struct):
@@ -241,7 +241,7 @@ def _row(loaded: Sequence[Round], rounds: Sequence[Round], replays: list[float])
         solo_share=solo_per_s / bare_per_s if solo_per_s is not None and bare_per_s else None,
         free=free,
         throughput=loaded_per_s / (solo_per_s * free) if known else None,  # type: ignore[operator]
-        blocking=_blocking(alone, loaded) if setup.poisson else None,
+        blocking=_blocking(alone, loaded) if setup.poisson and not first.armed else None,
     )
 
 
