@@ -295,19 +295,14 @@ class Scheduler:
         if workload.waiting.head and workload.executor:
             self._actions.append(e.Prefetch(workload.executor, workload.waiting.head))
 
-    def _go_on_to(self, workload: Workload, chained: Job, *, paused: bool) -> None:
-        """Its worker has started it. If it was withdrawn just then, another stands for that run."""
-        job = chained
-        if chained.phase != "waiting":
-            job = Job(
-                chained.id._replace(job="withdrawn"),
-                chained.ticket,
-                chained.request,
-                chained.respond,
-            )
+    def _go_on_to(self, workload: Workload, chained: e.Chained, *, paused: bool) -> None:
+        job = chained.job
+        if was_withdrawn := job.phase != "waiting":  # just then, so another must stand for the run
+            job = Job(job.id._replace(job="withdrawn"), job.ticket, job.request, job.respond)
             job.move("queue", self._now)
+        job.began_ns = max(chained.began_ns, job.ticket.arrived_ns)
         self._start(workload, preempting=False, chained=job)
-        if job is not chained:
+        if was_withdrawn:
             job.move("answer", self._now)
         if paused:
             self._move(workload, job, "pause")
@@ -374,7 +369,7 @@ class Scheduler:
         self.journal.append((at_ns, PIPELINE_STEP, workload.name, job.id))
 
     def _end(
-        self, workload: Workload, run_ns: int | None = None, chained: Job | None = None
+        self, workload: Workload, run_ns: int | None = None, chained: e.Chained | None = None
     ) -> None:
         job, now = workload.running, self._now
         assert job is not None and workload.executor is not None
@@ -383,7 +378,7 @@ class Scheduler:
         if (paused := job.paused) and not chained:  # it was past its last gate
             self._actions.append(e.SetPaused(workload.executor, False))
         for each in job.batch:
-            self._move(workload, each, "end")
+            self._move(workload, each, "end", chained.began_ns if chained else None)
         workload.running, job.batch = None, ()
         if job.parts is None:  # a stream has paid for each of its parts
             workload.pay(job, math.inf, now)

@@ -108,11 +108,18 @@ class PartMade(Event):
     payload: bytes
 
 
+class Chained(Struct):
+    """A worker has gone on to this job by itself."""
+
+    job: Job
+    began_ns: int
+
+
 class Finished(Event):
     workload: Workload
     results: Sequence[Arrays | Failure]  # for each job of its running batch
     steps_ns: Mapping[str, int] = {}  # how long each of a pipeline's steps took, in order
-    chained: Job | None = None  # its worker has gone on to this
+    chained: Chained | None = None
 
 
 class Claimed(Event):
@@ -155,7 +162,7 @@ class Answered(Event):
 
     workload: Workload
     run_ns: int | None  # if it tells how long such jobs take
-    chained: Job | None
+    chained: Chained | None
 
 
 class Expired(Event):

@@ -48,7 +48,7 @@ class Job(Struct, eq=False):
     is_profiling: bool = False  # it has no state, and of a stream it makes one part
     doorbell: object = None  # that its client rang for it
     rung: object = None  # what its executor knows of that ring
-    began_ns: int | None = None  # if an armed worker has started it already
+    began_ns: int | None = None  # if its worker has started it by itself
 
     phase: str = "new"
     number: int = 0  # no other job of its workload has it

@@ -1,5 +1,7 @@
 """Serves a model that answers each job once."""
 
+import time
+
 from msgspec.structs import replace
 
 from schedd.admission.traffic import off_chip_bytes
@@ -109,7 +111,7 @@ class Inference:
             self._slot.aside(specs).values(), self._slot.outputs(specs).values(), strict=True
         ):
             to[...] = result
-        return replace(done, aside=True)
+        return replace(done, chained_ns=time.monotonic_ns())
 
     def trial_inputs(self, number: int) -> Arrays:
         variant = self._variants[number]

@@ -109,7 +109,7 @@ class Done(_Message):
     outputs: dict[str, TensorSpec] | None = None  # a job's, if not as `Ready` said
     spilled: bool = False
     steps_ns: dict[str, int] = {}  # how long each of a pipeline's steps took
-    aside: bool = False  # the outputs were moved, as the worker has gone on to the `Next` job
+    chained_ns: int = 0  # when the worker went on to the `Next` job, having set the outputs aside
 
 
 class Ready(_Message):

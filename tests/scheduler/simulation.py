@@ -113,7 +113,8 @@ class Model(Executor):
         else:
             if self.chained and (self.clock.now > self.until_ns or self.workload.running.paused):
                 self.chained = None
-            finished = events.Finished(self.workload, [{}] * self.batches[-1], {}, self.chained)
+            chained = self.chained and events.Chained(self.chained, self.clock.now)
+            finished = events.Finished(self.workload, [{}] * self.batches[-1], {}, chained)
             if self.chained:
                 self.left_ns, self.chained, self.chains = self.run_ns, None, self.chains + 1
                 self.batches.append(1)

@@ -75,6 +75,7 @@ class WorkerExecutor(Executor):
         self._chain_until_ns = arming.chain_until_ns
         self._chain.reset(offered=False)
         self._next: _Chained | None = None
+        self._chained_ns = 0
         self._underway: _Chained | None = None
         self._permits: Mapping[object, Permit] = {}
         self._adopted: Rung | None = None  # the launch, if the worker has started it itself
@@ -312,7 +313,8 @@ class WorkerExecutor(Executor):
             self._end(_steps_of(answer), *self._singly)
 
     def _settle_chain(self, answer: Done | Failed | None) -> None:
-        if self._next and not (isinstance(answer, Done) and answer.aside):
+        self._chained_ns = answer.chained_ns if isinstance(answer, Done) else 0
+        if self._next and not self._chained_ns:
             self._chain.take()
             self._next = None
 
@@ -321,7 +323,7 @@ class WorkerExecutor(Executor):
         self._underway, self._next = self._next, None
         if self._underway:
             self._launch, self._is_sent = self._underway.launch, True
-            chained = self._launch.batch[0]
+            chained = events.Chained(self._launch.batch[0], self._chained_ns)
         lent = [self._results.lend(result, self._on_return) for result in results]
         self._driver.post(events.Finished(self._workload, lent, steps_ns, chained))
 

@@ -23,7 +23,7 @@ class Results:
             if answer.bad_input:
                 return Failure("refused", Reason.BAD_INPUT, answer.detail)
             return Failure("failed", Reason.MODEL_ERROR, answer.detail)
-        if answer.aside:
+        if answer.chained_ns:
             return self._slot.aside(answer.outputs or self._specs)
         if answer.outputs is None:
             return self._rows[0]
