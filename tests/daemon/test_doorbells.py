@@ -242,6 +242,19 @@ def test_steps_keep_their_order_whichever_way_each_goes(daemon, device):
     assert armed_jobs(daemon, "policy") > before
 
 
+async def test_overlapping_steps_keep_their_order_while_the_daemon_stalls(daemon, device):
+    given, rng, steps = observations(300, 6), np.random.default_rng(6), []
+    async with connect(daemon, "overlapping", "unix://", window=4) as client:
+        for obs in given:
+            steps.append(asyncio.create_task(client.infer("policy", obs=obs)))
+            with stopped(daemon.process.pid) if rng.random() < 0.2 else contextlib.nullcontext():
+                await asyncio.sleep(rng.choice([0, 0.001, 0.004]))
+        results = await asyncio.gather(*steps)
+    assert [result.timing.step for result in results] == list(range(1, len(given) + 1))
+    expected = models.run_steps(given, device)
+    np.testing.assert_allclose([result["action"] for result in results], expected, atol=1e-4)
+
+
 def test_a_step_that_was_claimed_counts_although_its_client_left_at_once(daemon, device):
     usual, odd = observations(2, 4)
     with contextlib.ExitStack() as late, local(daemon, "restarting") as client:

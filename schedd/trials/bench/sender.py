@@ -106,7 +106,8 @@ def _latencies(sent: Sequence[Sent]) -> Latencies:
 
 def lost_steps(sent: Sequence[Sent]) -> int:
     """The jobs that failed, and those whose state was not the one that the last job left."""
-    steps = [each.timing.step for each in sent if each.timing]
+    in_order = sorted(sent, key=lambda each: each.called)  # a stall can swap two that are due
+    steps = [each.timing.step for each in in_order if each.timing]
     skips = sum(a is not None and b != a + 1 for a, b in itertools.pairwise(steps))
     return skips + sum(bool(each.problem) for each in sent)
 
