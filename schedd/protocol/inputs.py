@@ -52,7 +52,7 @@ def complete(
         return variant, {}
     check_names(names := [*tensors, *texts, *files], signature, all_given=not files)
     made = {}
-    jpegs = _declared_jpegs(files, names, signature)
+    jpegs = declared_jpegs(files, names, signature)
     stored = {n: image_jpeg.store(files[n], s.nbytes * bool(read_files)) for n, s in jpegs.items()}
     files = {name: file for name, file in files.items() if name not in jpegs}
     if not read_files:
@@ -90,7 +90,7 @@ def complete(
     return variant, made | stored
 
 
-def _declared_jpegs(
+def declared_jpegs(
     files: Files, given: Collection[str], signature: Signature
 ) -> dict[str, TensorSpec]:
     """The files that the job decodes itself."""

@@ -118,8 +118,9 @@ async def test_nvjpeg_comes_close_to_pillow(daemon):
 async def test_a_jpeg_that_lost_data_is_refused(daemon):
     kinds = [{}, {"restart_marker_rows": 1}, {"subsampling": "4:2:2"}, {"subsampling": "4:4:4"}]
     async with connect(daemon) as client:
-        for file in (saved(photograph(*SIZE), "JPEG", **kind) for kind in kinds):
+        for kind in kinds:
+            file = saved(photograph(*SIZE), "JPEG", **kind)
             with pytest.raises(JobRefused, match="is truncated"):
-                await client.infer("camera", x=file[:9000] + file[10024:])
+                await client.infer("camera", x=file[:4000] + file[-4000:])
             result = await client.infer("camera", x=file)
-            assert levels_from_the_cpus(result, file).max() <= MOST_LEVELS + 1e-3
+            assert levels_from_the_cpus(result, file).max() <= MOST_LEVELS + 1e-3, kind
