@@ -1,5 +1,7 @@
 """Workloads that take frames, and checks of their answers that hold on any device."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -106,6 +108,9 @@ async def check_files(client, name, most_levels):
             result = await client.infer(name, {"x": file}, encoding=encoding)
         assert levels_from_the_cpus(result, file).max() <= most_levels + 1e-3
         np.testing.assert_allclose(result["placement"], PLACED)
+    files = [saved(scene(*SIZE, seed), "JPEG") for seed in range(4)]  # each waits for the last
+    results = await asyncio.gather(*(client.infer(name, x=each) for each in files))
+    assert np.max([*map(levels_from_the_cpus, results, files)]) <= most_levels + 1e-3
     for kind, encoding in (("JPEG", "shm"), ("PNG", "tensors")):
         other = saved(scene(192, 96), kind)
         result = await client.infer(name, {"x": other}, encoding=encoding)

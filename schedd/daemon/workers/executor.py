@@ -18,7 +18,7 @@ from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor, Launch, Permit
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
-from schedd.tensors import Arrays
+from schedd.tensors import Arrays, total_bytes
 from schedd.transport.spool import Spool
 from schedd.worker import messages
 from schedd.worker.arming import ArmingWords
@@ -152,9 +152,11 @@ class WorkerExecutor(Executor):
         run = self._command(launch, [job], launch.variant, pausable=workload.pausable)
         if job.request.inputs:
             try:
-                offsets, _ = segments.write_packed(
+                offsets, end = segments.write_packed(
                     (spool := Spool()).descriptor, job.request.inputs
                 )
+                if (signature := workload.model.signature).pictures:  # a JPEG is read with its room
+                    os.ftruncate(spool.descriptor, end + total_bytes(signature.room))
             except OSError:  # then it starts in the ordinary way
                 return
             run.shared_inputs[0] |= {n: BufferRef(spool.path, at) for n, at in offsets.items()}
