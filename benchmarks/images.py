@@ -59,7 +59,11 @@ def settings(device, rate_hz):
     if device == "cpu":
         network = {"model": "python:images:thumbnail", "inputs": network["inputs"]}
     plain = network | critical(rate_hz, 20_000 / rate_hz) | {"image": CROP}
-    workloads = {"plain": plain, "framed": plain | {"image": CROP | {"frames": FRAMES}}}
+    workloads = {
+        "plain": plain,
+        "raw": plain | {"image": CROP | {"frames": FRAMES[:-1]}},
+        "jpeg": plain | {"image": CROP | {"frames": FRAMES[-1]}},
+    }
     return {"device": {"id": device}, "model_dir": MODEL_DIR, "workloads": workloads}
 
 
@@ -79,11 +83,11 @@ def ways(client):
     found = {"a ready tensor": (sending("plain", ready), ready)}
     for frame in (FrameConfig(**table).frame for table in FRAMES[:-1]):
         data = filmed(frame, jpeg)
-        found[frame.format] = sending("framed", data), tensor(RawFrame(frame, data))
+        found[frame.format] = sending("raw", data), tensor(RawFrame(frame, data))
     for file in (small, jpeg):
-        found[f"JPEG, {len(file) // 1000} KB"] = sending("framed", file), tensor(ImageFile(file))
-    found["the same by infer_image"] = (lambda: client.infer_image("framed", jpeg)), ready
-    by_shm = functools.partial(client.infer, "framed", {"image": jpeg}, encoding="shm")
+        found[f"JPEG, {len(file) // 1000} KB"] = sending("jpeg", file), tensor(ImageFile(file))
+    found["the same by infer_image"] = (lambda: client.infer_image("jpeg", jpeg)), ready
+    by_shm = functools.partial(client.infer, "jpeg", {"image": jpeg}, encoding="shm")
     found["the same in shared memory"] = by_shm, ready
     found["the same, undeclared"] = sending("plain", jpeg), ready
     return found
@@ -108,9 +112,11 @@ async def measure(daemon, jobs, rate_hz):
                 count = jobs // ROUNDS // slower + UNCOUNTED
                 dues = time.monotonic() + 0.02 + np.arange(count) * slower / rate_hz
                 latencies = await sender.play(name, dues.tolist(), UNCOUNTED)
+                if latencies.problem:
+                    print(f"{name}: {latencies.problem}")
                 at_client += with_misses(latencies.client)
                 running += with_misses(latencies.running)
-    return status.workloads["framed"], rows
+    return status.workloads["jpeg"], rows
 
 
 def report_frames(device, jobs):

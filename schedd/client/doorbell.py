@@ -17,6 +17,7 @@ import numpy as np
 from schedd.client.results import Result
 from schedd.client.shared import SharedTensors
 from schedd.protocol import doorbell as protocol
+from schedd.protocol import image_jpeg
 from schedd.protocol.doorbell import (
     BEGAN_NS,
     BELL,
@@ -29,11 +30,12 @@ from schedd.protocol.doorbell import (
     STEP,
     Ring,
 )
+from schedd.protocol.inputs import declared_jpegs
 from schedd.protocol.messages import Success
 from schedd.protocol.status import WorkloadStatus
 from schedd.system.atomics import REORDERS_STORES, fence
 from schedd.system.forks import keep_from_children
-from schedd.tensors import DTYPES, Array, TensorSpec, total_bytes
+from schedd.tensors import DTYPES, Array, Specs, TensorSpec, total_bytes
 from schedd.transport import frames
 
 _WORTH_LEAVING_IN_PLACE = 64 << 10  # what a GPU's worker pins
@@ -58,6 +60,7 @@ class Doorbell:
         self, connection: socket.socket, topic: str, served: WorkloadStatus, shared: SharedTensors
     ) -> None:
         self._connection, self._inputs = connection, served.signature.room
+        self._signature = served.signature
         self._id, self._number, self._token = secrets.token_hex(4), 0, 0
         self._forms: dict[Hashable, _Form | None] = {}
         self._is_broken = False
@@ -80,23 +83,32 @@ class Doorbell:
         return not (self._is_broken or self._words[CLOSED])
 
     def ring(self, inputs: Mapping[str, Any]) -> Ring | None:
-        """None unless they are arrays of numbers, and each is shared or has room in the page."""
-        described, words = [], self._words
+        """None unless they are arrays of numbers or declared JPEGs, each shared or with room."""
+        described: list[tuple[Any, ...]] = []
+        jpegs, words = {}, self._words
         for name, array in inputs.items():
             if type(array) is not np.ndarray:
-                return None
+                if type(array) is bytes:
+                    jpegs.update(declared_jpegs({name: array}, inputs, self._signature))
+                if name not in jpegs:
+                    return None
+                described.append((name, jpegs[name], None))
+                continue
             place = self._place_of(array) if array.nbytes >= _WORTH_LEAVING_IN_PLACE else None
             described.append((name, array.dtype, array.shape, place))
         try:
             form = self._forms[found := tuple(described)]
         except KeyError:
-            form = self._new_form(inputs, {each[0] for each in found if each[-1]})
+            form = self._new_form(inputs, jpegs, {each[0] for each in found if each[-1]})
             self._forms[found] = form
             self._is_broken |= len(self._forms) >= KEYS  # a new doorbell begins afresh
         if form is None or self._is_broken or words[CLOSED]:
             return None
         for name, room in form.copies:
-            room[...] = inputs[name]
+            if name in jpegs:
+                image_jpeg.store_in(room, inputs[name])
+            else:
+                room[...] = inputs[name]
         if REORDERS_STORES:
             fence()
         self._number = number = self._number + 1
@@ -163,14 +175,16 @@ class Doorbell:
         self._connection.close()
         self.wake.close()
 
-    def _new_form(self, inputs: Mapping[str, Array], in_place: set[str]) -> _Form | None:
+    def _new_form(
+        self, inputs: Mapping[str, Any], jpegs: Specs, in_place: set[str]
+    ) -> _Form | None:
         copies = []
         for name, array in inputs.items():
-            spec = self._inputs.get(name)
-            if not spec or spec.sample_rate or TensorSpec.of(array).dtype not in DTYPES:
+            spec, given = self._inputs.get(name), jpegs.get(name) or TensorSpec.of(array)
+            if not spec or spec.sample_rate or given.dtype not in DTYPES:
                 return None
             if name not in in_place:
-                if (room := self._page.input(name, TensorSpec.of(array))) is None:
+                if (room := self._page.input(name, given)) is None:
                     return None
                 copies.append((name, room))
         placed, copied = (

@@ -81,9 +81,15 @@ def frame_of(file: Bytes, picture: Picture) -> TensorSpec | None:
 
 def store(file: Bytes, room: int = 0) -> Array:
     """Its length and then its bytes, with zeros after them up to `room`."""
-    padding = bytes(max(0, room - LENGTH_BYTES - len(file)))
-    parts = len(file).to_bytes(LENGTH_BYTES, "little"), file, padding
-    return np.frombuffer(b"".join(parts), np.uint8)
+    nbytes = LENGTH_BYTES + len(file)
+    array = np.zeros(room, np.uint8) if room else np.empty(nbytes, np.uint8)
+    store_in(array, file)
+    return array
+
+
+def store_in(room: Array, file: Bytes) -> None:
+    room.data[:LENGTH_BYTES] = len(file).to_bytes(LENGTH_BYTES, "little")
+    room.data[LENGTH_BYTES : LENGTH_BYTES + len(file)] = file
 
 
 def stored_in(array: Array) -> Array:

@@ -20,6 +20,7 @@ from schedd.client import BlockingClient, JobExpired, JobFailed, JobRefused, Una
 from schedd.protocol import doorbell as protocol
 from tests import models
 from tests.daemon.test_recurrent import observations, recurrent
+from tests.images import saved, scene
 from tests.support import (
     Wire,
     assert_same,
@@ -54,7 +55,7 @@ def workloads():
         | {
             "image": {
                 "resize": "letterbox",
-                "frames": [{"format": "bgr", "height": 48, "width": 64}],
+                "frames": [{"format": each, "height": 48, "width": 64} for each in ("bgr", "jpeg")],
             }
         },
         "paced": model("mlp", **urgent(rate_hz=1e-4, burst=12), **together),
@@ -218,6 +219,21 @@ def test_a_raw_frame_or_a_tensor_is_placed_as_the_daemon_would_place_it(daemon, 
         with stopped(daemon.process.pid):
             assert_same(client.infer("framed", image=image, timeout_s=20), expected, 0)
     assert len(expected) == 4
+
+
+def test_a_declared_jpeg_is_rung_and_any_other_file_is_sent(daemon):
+    first, second = (saved(scene(64, 48, seed), "JPEG", quality=90 - seed) for seed in (0, 50))
+    with local(daemon) as client:
+        if note := client.status.workloads["framed"].pictures["image"].note:
+            pytest.skip(note)
+        expected = client.infer("framed", {"image": second}, encoding="json")
+        prime(daemon, client, "framed", image=first)
+        with stopped(daemon.process.pid):
+            assert_same(client.infer("framed", image=second, timeout_s=20), expected, 0)
+        with pytest.raises(JobRefused, match="is truncated"):
+            client.infer("framed", image=first[:-400] + first[-2:])
+        assert client.infer("framed", image=saved(scene(20, 10), "JPEG"))["placement"][0, 4] == 20
+        assert_same(client.infer("framed", image=second), expected, 0)
 
 
 def test_steps_keep_their_order_whichever_way_each_goes(daemon, device):
