@@ -63,25 +63,25 @@ int doorbells_and_modes() {
   schedd::Client client("ringing");
   const pid_t daemon = client.wait_ready()["pid"];
   int jobs = 0;
-  const auto usually = [&](const char* workload, const schedd::Inputs& inputs) {
-    const auto result = client.infer(workload, inputs);
-    THROWN(schedd::JobRefused, client.infer("unknown"));  // by now, the worker is armed again
+  const auto usually = [&](const char* workload, const schedd::Inputs& inputs,
+                           schedd::JobOptions options = {}) {
+    const auto result = client.infer(workload, inputs, options);
     return ++jobs, result;
   };
+  // The daemon answers a seeded job itself, and has armed the worker before it refuses the next.
+  const auto settle = [&](const char* workload, const schedd::Inputs& inputs) {
+    usually(workload, inputs, {{}, {}, false, 1});
+    THROWN(schedd::JobRefused, client.infer("unknown"));
+  };
   const auto prime = [&](const char* workload, const schedd::Inputs& inputs) {
-    for (int job = 0; job < 4; ++job) usually(workload, inputs);
+    for (int job = 0; job < 4; ++job) settle(workload, inputs), usually(workload, inputs);
     return usually(workload, inputs);
   };
   const auto while_stopped = [&](const char* workload, const schedd::Inputs& inputs,
                                  schedd::JobOptions options = {}) {
     ::kill(daemon, SIGSTOP);
     const std::shared_ptr<void> resume(nullptr, [&](void*) { ::kill(daemon, SIGCONT); });
-    return client.infer(workload, inputs, options);
-  };
-  const auto rung = [&](const char* workload, const schedd::Inputs& inputs) {
-    const auto result = while_stopped(workload, inputs);
-    THROWN(schedd::JobRefused, client.infer("unknown"));
-    return ++jobs, result;
+    return usually(workload, inputs, options);
   };
 
   const auto frames = client.shared_array<float>({2, 20'000});
@@ -92,16 +92,19 @@ int doorbells_and_modes() {
   prime("armed", step(1, 0));
   frames[7] = 1;
   frames[20'007] = 10;
-  CHECK(rung("armed", step(0, 2))["total"].values<float>() == Floats{2});
-  const auto second = rung("armed", step(1, 3));
+  settle("armed", step(0, 0));
+  CHECK(while_stopped("armed", step(0, 2))["total"].values<float>() == Floats{2});
+  settle("armed", step(0, 0));
+  const auto second = while_stopped("armed", step(1, 3));
   CHECK(second["total"].values<float>() == Floats{32} && second["peak"].values<float>()[0] == 10);
-  CHECK(second.timing.step == 12u && second.timing.run_ms > 0 && second.timing.transit_ms > 0);
+  CHECK(second.timing.step == 22u && second.timing.run_ms > 0 && second.timing.transit_ms > 0);
 
   const auto picture = [](uint8_t level) {
     return schedd::Inputs{{"x", {std::vector<uint8_t>(6 * 8 * 3, level), {6, 8, 3}}}};
   };
   const auto placement = prime("framed", picture(1))["placement"].values<float>();
-  const auto framed = rung("framed", picture(9));
+  settle("framed", picture(1));
+  const auto framed = while_stopped("framed", picture(9));
   CHECK(framed["y"].values<uint8_t>() == std::vector<uint8_t>(12, 9));
   CHECK(framed["placement"].values<float>() == placement && placement[4] == 8);
 

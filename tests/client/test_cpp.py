@@ -43,7 +43,8 @@ def test_jobs_states_holds_doorbells_modes_and_a_restart(mosquitto, tmp_path):
     ):
         workloads[name] = {"model": str(write(tmp_path / f"{name}.onnx", text)), **urgent, **own}
     environment = os.environ | {"SCHEDD_NODE": node}
-    with subprocess.Popen(program, env=environment, stdout=subprocess.PIPE, text=True) as calls:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(program, env=environment, **pipes) as calls:
         try:
             with serving(mosquitto, workloads, node=node, **MODES) as daemon:
                 answered = int(calls.stdout.readline())
@@ -58,7 +59,7 @@ def test_jobs_states_holds_doorbells_modes_and_a_restart(mosquitto, tmp_path):
                 daemon.process.kill()
                 assert calls.stdout.readline() == "start\n"
             with serving(mosquitto, {"sum": total}, node=node):
-                assert calls.wait() == 0
+                assert (calls.stdout.read(), calls.wait()) == ("", 0)
         finally:
             calls.kill()
     assert not list(Path("/dev/shm").glob(f"schedd.{node}.*"))

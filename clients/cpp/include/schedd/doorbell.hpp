@@ -68,9 +68,10 @@ class Doorbell {
     const uint64_t key = keys_.emplace(form, keys_.size()).first->second;
     ::sem_init(token(), 1, 1);
     __atomic_store_n(word(bell), ++number_ * keys + key, __ATOMIC_RELEASE);
-    // If the worker does not expect the job, nor does the daemon, which may have to preempt.
-    if (!load(polling)) tell(connection_, "\0\0\0\0\0\0\0", 8);
+    const bool is_expected = load(polling);
     tell(wake_, "!", 1);
+    // If the worker does not expect the job, nor does the daemon, which may have to preempt.
+    if (!is_expected) tell(connection_, "\0\0\0\0\0\0\0", 8);
     auto suffix = "?ring=" + id_;
     for (const auto each : {number_, key, in_place, in_page, token_})
       suffix += "." + std::to_string(each);
