@@ -545,6 +545,7 @@ class Scheduler:
         if self._changeover:  # before a job starts that would end an idle instant
             self._continue_switch(self._changeover)
         chosen, wake_ns = self._dispatch()
+        self._delegate()
         wake_ns = min(wake_ns, self._now + self._regulator.changes_in_ns(self._queue.active))
         if self._wake_ns <= self._now:
             self._wake_ns = math.inf
@@ -590,7 +591,6 @@ class Scheduler:
                 self._set_paused(workload, False)
             if not workload.critical:
                 self._predictor.note_background(workload, workload.partition, now)
-        self._delegate()
         return chosen, wake_ns
 
     def _drop_hopeless(self, chosen: list[Workload]) -> bool:

@@ -69,7 +69,7 @@ def _bytes_of(array: Array) -> memoryview:
 class Doorbells:
     def __init__(self, words: ArmingWords, poll: select.poll) -> None:
         self._words, self._poll = words, poll
-        self._rows: dict[int, _Doorbell] = {}
+        self.rows: dict[int, _Doorbell] = {}
 
     def open(self, row: int, descriptors: Sequence[int], service: Inference) -> None:
         self._close(row)
@@ -77,7 +77,7 @@ class Doorbells:
             wake = socket.socket(fileno=descriptors[1])
             with contextlib.suppress(OSError, ValueError):
                 page = Page(descriptors[0], service.ready.signature.room, service.ready.outputs)
-                self._rows[row] = _Doorbell(page, wake)
+                self.rows[row] = _Doorbell(page, wake)
                 self._poll.register(wake, select.POLLIN)
         os.close(descriptors[0])
 
@@ -85,7 +85,7 @@ class Doorbells:
         """The daemon has checked this job, so the same key may now start it again."""
         assert run.key is not None
         key, places = run.key, run.shared_inputs[0]
-        if not (doorbell := self._rows.get(key.row)) or key.key in doorbell.known:
+        if not (doorbell := self.rows.get(key.row)) or key.key in doorbell.known:
             return
         variant, copies = service.variant(run.variant), []
         in_place = {name: place for name, place in places.items() if name in key.in_place}
@@ -103,12 +103,12 @@ class Doorbells:
         doorbell.known[key.key] = _Known(again, copies)
 
     def say_polling(self, polling: bool) -> None:
-        for doorbell in self._rows.values():
+        for doorbell in self.rows.values():
             doorbell.page.words[POLLING] = polling
 
     def take(self) -> Taken | None:
         """A job that has been rung, if the daemon allows it now. The daemon must get an answer."""
-        for row, doorbell in self._rows.items():
+        for row, doorbell in self.rows.items():
             if (bell := doorbell.page.words[BELL]) != doorbell.passed:
                 doorbell.passed, (number, key) = bell, divmod(bell, KEYS)
                 words, now_ns = self._words, time.monotonic_ns()
@@ -133,7 +133,7 @@ class Doorbells:
 
     def drain(self, ready: list[int]) -> bool:
         """Reads wake-ups, and lets go of clients that have hung up. True if another is ready."""
-        for row, doorbell in list(self._rows.items()):
+        for row, doorbell in list(self.rows.items()):
             if doorbell.wake.fileno() in ready:
                 ready.remove(doorbell.wake.fileno())
                 try:
@@ -146,6 +146,6 @@ class Doorbells:
         return bool(ready)
 
     def _close(self, row: int) -> None:
-        if doorbell := self._rows.pop(row, None):
+        if doorbell := self.rows.pop(row, None):
             self._poll.unregister(doorbell.wake)
             doorbell.wake.close()

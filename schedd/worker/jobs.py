@@ -1,5 +1,6 @@
 """Runs a warm workload's jobs one at a time: sent by the daemon, rung by a client, or chained."""
 
+import math
 import select
 import time
 from collections.abc import Callable
@@ -61,16 +62,18 @@ class JobLoop:
         self._lingers_s = _LINGER_S if is_eager and runner.may_poll else 0
 
     def serve(self) -> None:
+        is_there = False  # the next command
         while True:
-            while not self._has_command(0 if time.monotonic() < self._awake_until else _SWEEP_S):
+            while not is_there:
                 self._sweep_segments()
-            match command := self._receive():
-                case Run():
-                    self._run(command)
-                case Prewake():
-                    self._doorbells.say_polling(True)
-                    self._prewake(command)
-                    self._doorbells.say_polling(False)
+                is_there = self._has_command(
+                    0 if time.monotonic() < self._awake_until else _SWEEP_S
+                )
+            command, is_there = self._receive(), False
+            if isinstance(command, Run):
+                self._run(command)
+            elif isinstance(command, Prewake):
+                is_there = self._prewake(command)
 
     def _receive(self) -> messages.Command:
         command, descriptors = self._channel.receive()
@@ -84,6 +87,8 @@ class JobLoop:
     def _has_command(self, within_s: float) -> bool:
         """Meanwhile it runs a job that a client has rung for."""
         ready = self._poll.poll(within_s * 1e3)
+        if not self._doorbells.rows:
+            return bool(ready)
         if taken := self._doorbells.take():
             if taken.run:
                 self._run(taken.run, taken)
@@ -94,16 +99,15 @@ class JobLoop:
 
     def _run(self, run: Run | None, taken: Taken | None = None) -> None:
         """With all the jobs that are chained to it."""
-        is_chained = False
+        likely_end = 0.0
         while run:
-            self.busy, began = True, time.monotonic()
-            quickest_s = self._quickest_s.get(kind := (run.variant, run.pausable), 0)
+            self.busy, began, this = True, time.monotonic(), run
+            answer: Done | Failed
             try:
-                done, ended_ns = self._perform(run, taken, began + quickest_s * is_chained)
-                took_s = ended_ns / 1e9 - began
-                self._quickest_s[kind] = min(took_s, quickest_s or took_s)
-                answer: Done | Failed
-                answer, run = self._go_on(done)
+                answer, ended_ns = self._perform(run, taken, likely_end)
+                answer, run = (
+                    self._go_on(answer) if self._arming.chain.is_offered else (answer, None)
+                )
             except Exception as error:
                 self._words.set(ControlWords.EXPECTING, False)
                 fatal, ended_ns, run = not self._runner.recover(), 0, None
@@ -111,9 +115,14 @@ class JobLoop:
                 taken = None if fatal else taken
             self.busy = False
             self._channel.send(Took(answer, ended_ns) if taken else answer)
-            is_chained, taken = True, None
             self._runner.when_idle()
             self._sweep_segments()
+            quickest, kind = self._quickest_s, (this.variant, this.pausable)
+            if ended_ns:
+                quickest[kind] = min(ended_ns / 1e9 - began, quickest.get(kind, math.inf))
+            if run:
+                likely_end = time.monotonic() + quickest.get((run.variant, run.pausable), 0)
+                taken = None
         self._awake_until = time.monotonic() + self._lingers_s
 
     def _perform(self, run: Run, taken: Taken | None, likely_end: float) -> tuple[Done, int]:
@@ -146,8 +155,7 @@ class JobLoop:
         """To a chained job. At a shut gate, its launch would take the GPU from a critical one."""
         arming = self._arming
         if not (
-            arming.chain.is_offered
-            and not done.spilled
+            not done.spilled
             and self._words.is_set(ControlWords.GATE)
             and time.monotonic_ns() < arming.chain_until_ns[0]
             and arming.chain.take()
@@ -184,12 +192,16 @@ class JobLoop:
                 self._service.stage(command)
                 return
 
-    def _prewake(self, command: Prewake) -> None:
+    def _prewake(self, command: Prewake) -> bool:
+        """True if it ends because a command has come."""
         spin_at_ns = command.spin_at_ns
-        while not self._has_command(0) and self._words.is_set(ControlWords.EXPECTING):
+        self._doorbells.say_polling(True)
+        while not (is_there := self._has_command(0)) and self._words.is_set(ControlWords.EXPECTING):
             now_ns = time.monotonic_ns()
             if now_ns > command.until_ns:
-                return
+                break
             if spin_at_ns is not None and now_ns >= spin_at_ns:
                 self._runner.prewarm_context()
                 spin_at_ns = None
+        self._doorbells.say_polling(False)
+        return is_there

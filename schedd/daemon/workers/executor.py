@@ -97,10 +97,11 @@ class WorkerExecutor(Executor):
         self._by_signal = ready.execution.pausing == "signal"
 
     def start(self, launch: Launch) -> None:
-        self._launch, self._is_sent, self._permits = launch, False, {}
+        self._launch, self._is_sent, self._permits, job = launch, False, {}, launch.batch[0]
         self._doorbells.withdraw()
-        self._hold_back(False)
-        rung = self._rung_of(job := launch.batch[0])
+        if self._is_held_back:
+            self._hold_back(False)
+        rung = self._rung_of(job) if job.rung else None
         self._adopted = rung if rung and rung.adopt(job.state) else None
         self._proceed()
 
@@ -238,7 +239,7 @@ class WorkerExecutor(Executor):
             job.request.options.seed,
             job.is_profiling,
         )
-        if (rung := self._rung_of(job)) and not rung.doorbell.closed:
+        if job.rung and (rung := self._rung_of(job)) and not rung.doorbell.closed:
             ring, names = rung.ring, workload.model.signature.inputs
             in_place, in_page = (
                 [name for bit, name in enumerate(names) if bits >> bit & 1]
