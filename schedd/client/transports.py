@@ -26,7 +26,6 @@ _MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 
 class MqttTransport:
     after_loss: Status | None = None  # what a lost connection says of the daemon
-    congested = False  # a broker that stalls is dropped, with what was queued for it
 
     def __init__(self, broker: Broker, node: str, name: str, token: str, qos: int) -> None:
         self._broker, self._node, self._name, self._qos = broker, node, name, qos
@@ -41,6 +40,11 @@ class MqttTransport:
     @property
     def connected(self) -> bool:
         return self._connection.connected
+
+    @property
+    def congested(self) -> bool:
+        """Never by its backlog: a broker that stalls is dropped, with what was queued for it."""
+        return self._connection.is_in_doubt
 
     @property
     def problem(self) -> str:
@@ -59,6 +63,7 @@ class MqttTransport:
             qos=self._qos,
             optional=[members],
         )
+        self._connection.on_certain = on_change
         self._connection.start()
 
     def send(self, topic: str, payload: Bytes) -> bool:

@@ -64,6 +64,7 @@ class MqttConnection:
         self._qos = qos
         self._on_message = functools.partial(on_message, self)
         self._on_change = on_change
+        self.on_certain: Callable[[], None] = lambda: None  # it is no longer in doubt
         self._will = will
         self._session: MqttSession | None = None
         self.packet_limit = PROTOCOL_LIMIT
@@ -73,6 +74,10 @@ class MqttConnection:
     @property
     def connected(self) -> bool:
         return self._session is not None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._session is not None and self._session.is_in_doubt
 
     @property
     def socket(self) -> socket.socket | None:
@@ -142,7 +147,7 @@ class MqttConnection:
             try:
                 self._session = session
                 self._on_change()
-                await session.keep_alive()
+                await session.keep_alive(self.on_certain)
                 self._on_failure(ConnectionError(LOST))
             finally:
                 self._session = None

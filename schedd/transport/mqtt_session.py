@@ -8,6 +8,7 @@ import contextlib
 import logging
 import socket
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, NamedTuple, cast
 
@@ -72,6 +73,7 @@ class MqttSession:
         self._acks: dict[int, asyncio.Future[Any]] = {}
         self._ended = self._loop.create_future()
         self._reading = self._writing = False
+        self._tended = time.monotonic()
         self.packet_limit = PROTOCOL_LIMIT
         self._paho = paho = (_Paho5 if version == MQTTv5 else Client)(
             CallbackAPIVersion.VERSION2, identifier, protocol=version, reconnect_on_failure=False
@@ -118,11 +120,20 @@ class MqttSession:
         finally:
             self._end()
 
-    async def keep_alive(self) -> None:
-        """Returns once the connection is lost."""
+    @property
+    def is_in_doubt(self) -> bool:
+        """The loop has been blocked for so long that the broker may have hung up."""
+        return time.monotonic() > self._tended + KEEPALIVE_S / 2
+
+    async def keep_alive(self, on_certain: Callable[[], None] = lambda: None) -> None:
+        """Returns once the connection is lost. It calls back if one that was in doubt is not."""
+        self._tended = time.monotonic()
         while not self._ended.done():
             await asyncio.wait([self._ended], timeout=1)
             self._drive(self._paho.loop_misc)
+            was_in_doubt, self._tended = self.is_in_doubt, time.monotonic()
+            if was_in_doubt and not self._ended.done():
+                on_certain()
 
     async def subscribe(self, filters: Collection[str], qos: int) -> set[str]:
         """Gives those that the broker refused."""

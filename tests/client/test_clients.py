@@ -7,9 +7,11 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import pytest
 from PIL import Image
 
 from schedd.client import BlockingClient, Client, JobFailed, JobRefused, Unavailable, session
+from schedd.transport import mqtt_session
 from schedd.trials.soak.models import SHAPE, STATE, write_model, write_sum
 from tests.support import (
     Wire,
@@ -318,6 +321,16 @@ async def test_a_client_polls_for_a_short_job_only_on_the_same_machine(daemon, u
             await asyncio.sleep(0)
         assert value(await job) == 2
     assert not Client("mqtt://broker.invalid")._session.transport.is_local  # it never connects
+
+
+@pytest.mark.parametrize("hung_up", [False, True])
+async def test_a_job_is_not_lost_after_the_loop_was_blocked_for_long(daemon, monkeypatch, hung_up):
+    monkeypatch.setattr(mqtt_session, "KEEPALIVE_S", 3)
+    async with connect(daemon) as client:
+        if hung_up:  # as a broker does that hears no ping
+            client._session.transport._connection.socket.shutdown(socket.SHUT_RDWR)
+        time.sleep(1.6)
+        assert value(await client.infer("double", x=full(1))) == 2
 
 
 def test_a_blocking_call_that_fails_gives_its_room_back(daemon, url):

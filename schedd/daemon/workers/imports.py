@@ -15,7 +15,11 @@ _CUDA = "schedd.worker.cuda.runner"
 _TORCH, _DYNAMO = "schedd.runtimes.pytorch.runtime", "torch._dynamo"
 # What using each library comes to import. Workers share as much as their lists begin with.
 _LIBRARIES = {
-    "transformers": (_DYNAMO, "transformers.modeling_utils"),
+    "transformers": (
+        _DYNAMO,
+        "transformers.modeling_utils",
+        "transformers.models.auto.modeling_auto",
+    ),
     "torchvision": (_DYNAMO, "torchvision"),
 }
 
