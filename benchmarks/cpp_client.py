@@ -1,6 +1,7 @@
 """A call from C++ beside one from Python: one daemon, shared memory, and rounds that alternate.
 
-It needs g++, nlohmann's JSON and the torch extra. It fails if C++ is the slower.
+It needs g++, nlohmann's JSON and the torch extra. It fails if C++ is the slower at a steady rate.
+Back to back, both go at the pace at which the daemon books their jobs.
 """
 
 import argparse
@@ -92,7 +93,7 @@ def main():
     print(f"{'median ms':20} {'Python':>7} {'C++':>7}")
     for title, python, cpp in rows:
         print(f"{title:20} {python:7.3f} {cpp:7.3f}")
-    return any(cpp > python for _, python, cpp in rows)
+    return any(cpp > python for title, python, cpp in rows if title.endswith("Hz"))
 
 
 if __name__ == "__main__":
