@@ -22,8 +22,8 @@ from schedd.protocol.topics import JobId
 
 Reply: TypeAlias = tuple[str, Bytes]  # an encoding and a payload
 _MAX_UNREAD_BYTES = 64 * 1024 * 1024
-_SHORT_JOB_MS = 2
-_POLL_SPARE_MS = 0.5
+_SHORT_JOB_MS = 5  # as profiled, which for a job of 1 ms may be over 2
+_POLL_SPARE_MS = 1.5
 _SPINS = range(200)  # some 20 us, between turns of the loop
 
 
@@ -290,7 +290,7 @@ class Session:
 
 def _poll_times(status: Status) -> dict[str, float]:
     return {
-        name: min(2 * workload.run_ms, _SHORT_JOB_MS) / 1e3 + _POLL_SPARE_MS / 1e3
+        name: (workload.run_ms + _POLL_SPARE_MS) / 1e3
         for name, workload in status.workloads.items()
         if status.device != "cpu"
         and (workload.class_, workload.kind) == ("critical", "model")

@@ -21,6 +21,7 @@ import pytest
 from PIL import Image
 
 from schedd.client import BlockingClient, Client, JobFailed, JobRefused, Unavailable, session
+from schedd.protocol.status import Status, WorkloadStatus
 from schedd.transport import mqtt_session
 from schedd.trials.soak.models import SHAPE, STATE, write_model, write_sum
 from tests.support import (
@@ -310,6 +311,15 @@ def test_a_spent_deadline_is_too_late(client, deadline_ms):
         client.hold("holder", deadline_ms=deadline_ms),
     ):
         pass
+
+
+def test_a_job_that_was_profiled_on_an_idle_gpu_is_still_polled_for():
+    served = {
+        name: WorkloadStatus(kind="model", class_="critical", ready=True, run_ms=run_ms)
+        for name, run_ms in {"short": 2.05, "long": 30}.items()
+    }
+    polls = session._poll_times(Status("ready", "NVIDIA H200", workloads=served))
+    assert polls == {"short": pytest.approx(0.00355)}
 
 
 async def test_a_client_polls_for_a_short_job_only_on_the_same_machine(daemon, url, monkeypatch):

@@ -302,10 +302,10 @@ class Client {
   double poll_ms(const std::string& workload) const {
     const auto& entry = served(workload);
     const auto run_ms = entry.value("run_ms", 0.0);
-    const bool is_short = run_ms > 0 && run_ms <= 2 && entry.value("class", "") == "critical" &&
+    const bool is_short = run_ms > 0 && run_ms <= 5 && entry.value("class", "") == "critical" &&
                           entry.value("kind", "") == "model" &&
                           connection_->status().value("device", "") != "cpu";
-    return is_short ? std::min(2 * run_ms, 2.0) + 0.5 : 0;
+    return is_short ? run_ms + 1.5 : 0;
   }
 
   static std::string serialised(const Json& request) {
