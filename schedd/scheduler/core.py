@@ -17,12 +17,14 @@ from schedd.scheduler.arming import Arming
 from schedd.scheduler.bandwidth import Regulator, TokenBucket
 from schedd.scheduler.chaining import Chaining
 from schedd.scheduler.changeover import Changeover, may_leave
-from schedd.scheduler.executor import Executor, Launch
+from schedd.scheduler.executor import Launch
 from schedd.scheduler.job import DeviceMove, Job, Outcome
 from schedd.scheduler.journal import Journal
 from schedd.scheduler.predictor import Predicted, Predictor, Source
+from schedd.scheduler.prewakes import Prewakes
 from schedd.scheduler.reservation import Reservation
 from schedd.scheduler.run_queue import PartitionPolicy, RunQueue
+from schedd.scheduler.unscheduled import UnscheduledWork
 from schedd.scheduler.workload import RunTimes, Workload
 from schedd.tensors import Arrays
 
@@ -42,8 +44,7 @@ class Scheduler:
         self._regulator = Regulator()
         self._buckets: dict[object, TokenBucket] = {}  # by their limits' owners
         self._changeover: Changeover | None = None
-        self._unscheduled: dict[Executor, tuple[str, bool]] = {}  # partition, and if paused
-        self._prewoken: list[Executor] = []
+        self._unscheduled, self._prewakes = UnscheduledWork(), Prewakes()
         self._polling = e.BusyPoll(0, 0, 0)
         self._wake_ns = math.inf
         self._now, self._actions = 0, list[e.Action]()
@@ -116,11 +117,10 @@ class Scheduler:
 
     def _on_unscheduled(self, event: e.Unscheduled) -> None:
         if event.partition is not None:
-            _, paused = self._unscheduled.get(event.executor, (None, False))
-            self._unscheduled[event.executor] = event.partition, paused
+            self._unscheduled.partitions[event.executor] = event.partition
             self._replan()
-        elif self._unscheduled.pop(event.executor)[1]:
-            self._actions.append(e.SetPaused(event.executor, False))
+        else:
+            self._actions += self._unscheduled.remove(event.executor)
 
     def _on_attached(self, event: e.Attached) -> None:
         event.workload.model, event.workload.executor = event.model, event.executor
@@ -178,9 +178,7 @@ class Scheduler:
 
     def _stop_predicting(self, workload: Workload) -> None:
         self._actions += self._predictor.forget(workload)
-        if workload.executor and workload.executor in self._prewoken:
-            self._prewoken = [each for each in self._prewoken if each is not workload.executor]
-            self._actions.append(e.CancelPrewake(workload.executor))
+        self._actions += self._prewakes.cancel(workload.executor)
 
     def _switch(self, workload: Workload, new: Reservation) -> None:
         """Its states stay. So do its sources' pace and predictions, unless its rate changes."""
@@ -252,7 +250,7 @@ class Scheduler:
     def _start(self, workload: Workload, *, preempting: bool, chained: Job | None = None) -> None:
         executor, now, model = workload.executor, self._now, workload.model
         assert executor is not None
-        self._cancel_prewakes(but=executor)
+        self._actions += self._prewakes.cancel_all(but=executor)
         self._arming.started(workload)
         workload.account(now)
         batch = [chained] if chained else workload.next_batch(now)
@@ -501,13 +499,9 @@ class Scheduler:
         if event.stage == "approach":
             preempt = Predicted(source, "preempt")
             self._actions.append(e.SetTimer(source, source.preempt_ns, preempt, "poll"))
-            self._prewake(source, None)
-            in_time = self._now < source.preempt_ns - _WARMING_NS
-            if (
-                in_time
-                and not source.rings
-                and not any(workload.critical for workload in self._queue.active)
-            ):
+            self._actions += self._prewakes.wake(source, None, self._queue.active)
+            is_worth_it = not source.rings and self._now < source.preempt_ns - _WARMING_NS
+            if is_worth_it and not any(workload.critical for workload in self._queue.active):
                 self._actions.append(e.WarmCaches())
         elif event.stage == "preempt":
             self._preempt_for(source)
@@ -519,25 +513,13 @@ class Scheduler:
         self.journal.append((self._now, "clear", source.workload.name, None))
         timer = self._predictor.expect(source)
         self._replan()
-        self._prewake(source, source.spin_ns)
+        self._actions += self._prewakes.wake(source, source.spin_ns, self._queue.active)
         self._actions += timer
 
     def _reopen(self, workload: Workload) -> None:
         self.journal.append((self._now, "reopen", workload.name, None))
-        self._cancel_prewakes()
+        self._actions += self._prewakes.cancel_all()
         self._replan()
-
-    def _prewake(self, source: Source, spin_ns: float | None) -> None:
-        if (executor := source.workload.executor) and not source.workload.running:
-            # A spinning context would take the device from one that has real work.
-            in_use = any(w.running and not w.running.paused for w in self._queue.active)
-            self._actions.append(e.Prewake(executor, None if in_use else spin_ns, source.until_ns))
-            self._prewoken.append(executor)
-
-    def _cancel_prewakes(self, but: Executor | None = None) -> None:
-        while self._prewoken:
-            if (executor := self._prewoken.pop()) is not but:
-                self._actions.append(e.CancelPrewake(executor))
 
     # Carrying out the policies' plans.
 
@@ -569,13 +551,9 @@ class Scheduler:
         while self._drop_hopeless(chosen):
             chosen, wake_ns = queue.pick(reserved, now)
 
-        if self._unscheduled:
-            urgent = [w for w in chosen if w.critical or _is_on_trial(w)]
-            if cleared := {*reserved, *queue.partitions_of(urgent)}:
-                cleared.add(e.EVERY_PARTITION)
-                # A program that green contexts cannot confine is in every partition's way.
-                chosen = [w for w in chosen if w.reservation.confined or not w.pausable]
-            self._pause_unscheduled(cleared)
+        if self._unscheduled.partitions:
+            chosen, actions = self._unscheduled.make_way(chosen, reserved, queue)
+            self._actions += actions
         preempting = False
         for workload in list(queue.active):  # before any start
             if (
@@ -603,17 +581,6 @@ class Scheduler:
                 self._queue.requeue(workload)
                 return True
         return False
-
-    def _pause_unscheduled(self, partitions: set[str]) -> None:
-        for executor, (partition, paused) in self._unscheduled.items():
-            if paused != (partition in partitions):
-                self._unscheduled[executor] = partition, not paused
-                self._actions.append(e.SetPaused(executor, not paused))
-
-
-def _is_on_trial(workload: Workload) -> bool:
-    job = workload.running or workload.waiting.head
-    return job is not None and job.is_profiling
 
 
 def _expiry(workload: Workload, job: Job) -> e.SetTimer:
