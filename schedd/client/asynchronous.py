@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from schedd.client import modes
+from schedd.client import modes, values
 from schedd.client.calls import CallArgs, Encoding, RequestCodec
 from schedd.client.holds import Hold
 from schedd.client.request import Acquire, Request
@@ -173,7 +173,18 @@ class Client:
         reset: bool = False,
         seed: int | None = None,
     ) -> Result:
-        """Runs one job on a JPEG or PNG file, which the daemon decodes."""
+        """Runs one job on a JPEG or PNG file, which schedd decodes."""
+        if workload in self._session.ringers and self.status:  # it may then ring, as an input
+            file = values.content_of(file)
+            if name := values.input_declaring(file, self.status.workloads.get(workload)):
+                return await self.infer(
+                    workload,
+                    {name: file},
+                    deadline_ms=deadline_ms,
+                    timeout_s=timeout_s,
+                    reset=reset,
+                    seed=seed,
+                )
         timeout_s = timeout_s or self.timeout_s
         args = CallArgs(workload, {}, deadline_ms, timeout_s, reset, "image", file=file, seed=seed)
         return Result(

@@ -51,9 +51,9 @@ class Ringer:
     def enter(self, inputs: Mapping[str, Any] | None) -> OpenJob:
         """As each job is made. It rings for those inputs if no other job is open."""
         with self._lock:
-            self._open_jobs += 1
-            may_ring = inputs is not None and self._open_jobs == 1
+            may_ring = inputs is not None and not self._open_jobs
             ring = self.doorbell.ring(inputs or {}) if may_ring and self.doorbell else None
+            self._open_jobs += 1
             job = OpenJob(self, may_ring, self._latest)
             if ring:
                 job.doorbell, job.ring, self._latest = self.doorbell, ring, job

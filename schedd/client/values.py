@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from schedd.protocol import audio
+from schedd.protocol import audio, image_jpeg
 from schedd.protocol.inputs import about_input
 from schedd.protocol.messages import BadInput
 from schedd.protocol.status import WorkloadStatus
@@ -46,6 +46,15 @@ def takes_sample_rate(served: WorkloadStatus | None) -> bool:
     """Whether the keyword `sample_rate` is the rate of the samples that are given."""
     specs = served.inputs if served else {}
     return "sample_rate" not in specs and any(spec.sample_rate for spec in specs.values())
+
+
+def input_declaring(file: bytes, served: WorkloadStatus | None) -> str | None:
+    """The workload's only input, if this file is one of its declared JPEGs."""
+    if served is None or len(served.pictures) != 1:
+        return None
+    ((name, picture),) = served.pictures.items()
+    is_only = served.inputs.keys() <= {name, picture.placement}
+    return name if is_only and image_jpeg.frame_of(file, picture) else None
 
 
 def content_of(file: File) -> bytes:
