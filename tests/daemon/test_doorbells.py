@@ -232,9 +232,9 @@ def test_a_declared_jpeg_is_rung_and_any_other_file_is_sent(daemon):
             assert_same(client.infer("framed", image=second, timeout_s=20), expected, 0)
         with pytest.raises(JobRefused, match="is truncated"):
             client.infer("framed", image=first[:-400] + first[-2:])
-        expected = settle(client, "framed", image=first)
+        settle(client, "framed", image=first)
         with stopped(daemon.process.pid):
-            assert_same(client.infer_image("framed", first, timeout_s=20), expected, 0)
+            assert_same(client.infer_image("framed", second, timeout_s=20), expected, 0)
         assert client.infer("framed", image=saved(scene(20, 10), "JPEG"))["placement"][0, 4] == 20
         assert_same(client.infer("framed", image=second), expected, 0)
 
