@@ -23,3 +23,9 @@ def thor(rig_for, request):
     if request.param == "nvidia-smi":
         rig.use_smi_only()
     return rig
+
+
+@pytest.fixture(autouse=True)
+def profiles_apart(tmp_path_factory, monkeypatch):
+    """What is measured on a fake H100 would count in other tests' plans for its record."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "fake-card-cache"))
