@@ -269,6 +269,7 @@ class Scheduler:
         else:
             self._queue.requeue(workload)
         if hold_ms := workload.reservation.config.run_ms:  # admission charged it that and no more
+            self._delegate()  # or a job could ring in between the grant and the disarming
             self._answer(workload, job, Grant(hold_ms, job.timing(now)))
             cut_off = e.SetTimer(workload, now + hold_ms * 1e6, e.Overran(workload), "exact")
             self._actions.append(cut_off)

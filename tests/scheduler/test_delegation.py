@@ -1,8 +1,11 @@
 """Which jobs the scheduler lets a worker start by itself. The simulation checks each such start."""
 
+from schedd.policies.base import Ticket
+from schedd.protocol.messages import Options, Request
 from schedd.protocol.topics import JobId
 from schedd.scheduler import events
-from tests.planning import admitted, job
+from schedd.scheduler.job import Job
+from tests.planning import admitted, job, outside
 from tests.scheduler.simulation import MS, World
 
 
@@ -20,6 +23,22 @@ def test_a_workload_is_armed_only_while_nothing_would_go_before_it():
     world.run()
     assert armed == [{"urgent", "less"}, set(), {"urgent"}]
     assert [each.counters.armed for each in world.workloads.values()] == [1, 1]
+
+
+def test_a_worker_is_disarmed_before_a_more_urgent_hold_is_granted():
+    world = World(admitted({"render": outside(2, 100), "less": job(3, 20)}), seconds=0.1)
+    permits, less = [], world.models["less"]
+    world.send_at([0], "less")
+    world.clock.call_at(49 * MS, lambda: permits.append(bool(less.permits)))
+
+    def on_grant(_):
+        permits.append(bool(less.permits))
+
+    hold = Job(JobId("render", "a", "1"), Ticket(50 * MS, 50 * MS), Request(Options()), on_grant)
+    arrived = events.Arrived(world.workloads["render"], hold)
+    world.clock.call_at(50 * MS, lambda: world.driver.post(arrived))
+    world.run()
+    assert permits == [True, False]
 
 
 def test_jobs_are_chained_only_where_the_policy_has_no_other_choice():
