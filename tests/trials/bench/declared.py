@@ -18,6 +18,6 @@ if __name__ == "__main__":  # each process that a benchmark spawns imports this 
     start, reload = Session.daemon, Session.reload
     Session.daemon = lambda self, workloads, **options: start(self, declared(workloads), **options)
     Session.reload = lambda self, daemon, workloads, **keys: reload(
-        self, daemon, declared(workloads)
+        self, daemon, declared(workloads), **keys
     )
     main()
