@@ -24,6 +24,7 @@ from schedd.protocol.image_files import ImageFile
 from schedd.protocol.image_frames import RawFrame, filmed
 from schedd.signature import Signature
 from schedd.tensors import TensorSpec
+from schedd.trials.bench.arrivals import periodic
 from schedd.trials.bench.sender import Sender, with_misses
 from schedd.trials.catalog import GPU_MODELS, critical
 from schedd.trials.daemon import trial_daemon
@@ -110,8 +111,8 @@ async def measure(daemon, jobs, rate_hz):
             for name, (at_client, running, _) in rows.items():
                 slower = 5 if "undeclared" in name else 1
                 count = jobs // ROUNDS // slower + UNCOUNTED
-                dues = time.monotonic() + 0.02 + np.arange(count) * slower / rate_hz
-                latencies = await sender.play(name, dues.tolist(), UNCOUNTED)
+                dues = periodic(rate_hz / slower, count, time.monotonic() + 0.02)
+                latencies = await sender.play(name, dues, UNCOUNTED)
                 if latencies.problem:
                     print(f"{name}: {latencies.problem}")
                 at_client += with_misses(latencies.client)

@@ -20,6 +20,7 @@ from torch import nn
 from schedd.client import Client
 from schedd.config import builtins
 from schedd.runtimes.builtin import Crop, Nms
+from schedd.trials.bench.arrivals import periodic
 from schedd.trials.bench.sender import Sender, with_misses
 from schedd.trials.bench.served import closed_loop
 from schedd.trials.catalog import CPU_MODELS, GPU_MODELS, critical
@@ -128,8 +129,8 @@ async def measure(daemon, side, crop, jobs, rate_hz):
     sender, times_ms, logits = Sender(), {}, {}
 
     async def play(name, row, count, rate_hz):
-        dues = time.monotonic() + 0.02 + np.arange(count + UNCOUNTED) / rate_hz
-        latencies = await sender.play(name, dues.tolist(), UNCOUNTED)
+        dues = periodic(rate_hz, count + UNCOUNTED, time.monotonic() + 0.02)
+        latencies = await sender.play(name, dues, UNCOUNTED)
         times_ms.setdefault(row, []).extend(with_misses(latencies.client))
 
     async with Client("unix://", node=daemon.node) as client:

@@ -26,6 +26,7 @@ from schedd.protocol.doorbell import (
     ENDED_NS,
     HEARD,
     KEYS,
+    NO_WAIT,
     POLLING,
     STEP,
     Ring,
@@ -39,7 +40,6 @@ from schedd.tensors import DTYPES, Array, Specs, TensorSpec, total_bytes
 from schedd.transport import frames
 
 _WORTH_LEAVING_IN_PLACE = 64 << 10  # what a GPU's worker pins
-_NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 _DRAIN_EVERY = 64  # rings, or the wake-ups for jobs that need no wait would fill their socket
 _POKE = frames.head("", 0)
 
@@ -115,9 +115,9 @@ class Doorbell:
         words[BELL] = number * KEYS + form.key
         try:
             is_expected = words[POLLING]
-            self.wake.send(b"!", _NO_WAIT)
+            self.wake.send(b"!", NO_WAIT)
             if not is_expected:  # the daemon has yet to preempt the background
-                self._connection.send(_POKE, _NO_WAIT)
+                self._connection.send(_POKE, NO_WAIT)
         except OSError:
             self._is_broken = True
         self._page.tokens[self._token].reset(offered=True)
@@ -137,12 +137,7 @@ class Doorbell:
 
     def drain(self) -> bool:
         """Reads the worker's wake-ups. False if no more can come."""
-        try:
-            self._is_broken |= not self.wake.recv(4096, _NO_WAIT)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._is_broken = True
+        self._is_broken |= not protocol.drain_wake_ups(self.wake)
         return not self._is_broken
 
     def claim(self, sent_ns: int, deadline_ns: float) -> Success | None:

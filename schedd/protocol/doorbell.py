@@ -6,6 +6,7 @@ replies, and a token decides which.
 """
 
 import mmap
+import socket
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -19,6 +20,7 @@ MAX_HELLO_BYTES = 64 * 1024
 MAX_COPIED_BYTES = 1 << 20  # a larger input has no room in the page
 KEYS = 256
 RING = "?ring="
+NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 # Indexes of 64-bit words. Each writer has a cache line of its own.
 BELL = 0  # the client's: the ring's number x KEYS + its key
@@ -92,6 +94,16 @@ class Page:
         """None if there is no room for it."""
         room = self._rooms.get(name)
         return spec.view(room, 0) if room is not None and spec.nbytes <= room.size else None
+
+
+def drain_wake_ups(wake: socket.socket) -> bool:
+    """False if no more can come."""
+    try:
+        return bool(wake.recv(4096, NO_WAIT))
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
 
 
 def timing_of(sent_ns: int, began_ns: int, ended_ns: int, step: int) -> Timing:

@@ -17,6 +17,7 @@ import numpy as np
 
 from schedd.protocol.messages import BufferRef
 from schedd.tensors import Array, TensorSpec, pack
+from schedd.transport.spool import Spool
 
 FOLDER = "/dev/shm"
 HELD = "held-"  # starts the name of a segment that is in use only while its maker has it locked
@@ -163,3 +164,10 @@ def write_packed(descriptor: int, arrays: Mapping[str, Array]) -> tuple[dict[str
         write_at(descriptor, array, offset)
         end = offset + array.nbytes if array.size else end  # an empty one does not grow the file
     return dict(zip(arrays, offsets, strict=True)), end
+
+
+def spooled(arrays: Mapping[str, Array]) -> tuple[Spool, dict[str, BufferRef]]:
+    """A new spool that ends with the last of them, and their places for as long as it is kept."""
+    spool = Spool()
+    offsets, _ = write_packed(spool.descriptor, arrays)
+    return spool, {name: BufferRef(spool.path, at) for name, at in offsets.items()}

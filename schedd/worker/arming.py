@@ -14,13 +14,8 @@ import numpy as np
 from schedd.system.atomics import Token
 
 MAX_DOORBELLS = 16
-_TOKEN, _TAKEN, _CHAIN, _UNTIL, _ROWS = (
-    512,
-    640,
-    768,
-    896,
-    1024,
-)  # in bytes, after the control words
+# Offsets in bytes, after the control words.
+_TOKEN, _TAKEN, _CHAIN, _UNTIL, _ROWS = 512, 640, 768, 896, 1024
 _ROW_BYTES = 64
 _TAKE = struct.Struct("3q")
 

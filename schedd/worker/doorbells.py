@@ -11,14 +11,23 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from schedd.protocol.doorbell import BEGAN_NS, BELL, DONE, ENDED_NS, KEYS, POLLING, STEP, Page
+from schedd.protocol.doorbell import (
+    BEGAN_NS,
+    BELL,
+    DONE,
+    ENDED_NS,
+    KEYS,
+    NO_WAIT,
+    POLLING,
+    STEP,
+    Page,
+    drain_wake_ups,
+)
 from schedd.system.atomics import REORDERS_STORES, fence
 from schedd.tensors import Array, Arrays
 from schedd.worker.arming import ArmingWords
 from schedd.worker.inference import Inference
 from schedd.worker.messages import Run
-
-_NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 
 class _Known(NamedTuple):
@@ -57,7 +66,7 @@ class Taken(NamedTuple):
                 fence()
             words[DONE] = number
             with contextlib.suppress(OSError):
-                wake.send(b"!", _NO_WAIT)
+                wake.send(b"!", NO_WAIT)
 
         return deliver
 
@@ -136,12 +145,7 @@ class Doorbells:
         for row, doorbell in list(self.rows.items()):
             if doorbell.wake.fileno() in ready:
                 ready.remove(doorbell.wake.fileno())
-                try:
-                    if not doorbell.wake.recv(4096, _NO_WAIT):
-                        self._close(row)
-                except BlockingIOError:
-                    pass
-                except OSError:
+                if not drain_wake_ups(doorbell.wake):
                     self._close(row)
         return bool(ready)
 

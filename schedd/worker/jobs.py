@@ -154,12 +154,13 @@ class JobLoop:
     def _go_on(self, done: Done) -> tuple[Done, Run | None]:
         """To a chained job. At a shut gate, its launch would take the GPU from a critical one."""
         arming = self._arming
-        if not (
+        goes_on = (
             not done.spilled
             and self._words.is_set(ControlWords.GATE)
             and time.monotonic_ns() < arming.chain_until_ns[0]
             and arming.chain.take()
-        ):
+        )
+        if not goes_on:
             return done, None
         assert isinstance(self._service, Inference)
         while self._channel.is_readable(0):
@@ -171,9 +172,7 @@ class JobLoop:
         if isinstance(self._service, Streaming):
             return run
         if self._trial is None:
-            spool, inputs = Spool(), self._service.trial_inputs(run.variant)
-            offsets, _ = segments.write_packed(spool.descriptor, inputs)
-            self._trial = spool, {name: BufferRef(spool.path, at) for name, at in offsets.items()}
+            self._trial = segments.spooled(self._service.trial_inputs(run.variant))
         return replace(run, shared_inputs=[self._trial[1]])
 
     def _sweep_segments(self) -> None:

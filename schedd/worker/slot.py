@@ -15,7 +15,7 @@ import numpy as np
 from schedd.tensors import Array, Arrays, Specs, TensorSpec, pack, total_bytes
 
 GATE_OPEN = 1
-_MOST_ASIDE_BYTES = 1 << 20
+LENT_BYTES = 1 << 20  # outputs this large are lent from the slot, so no job is chained to theirs
 _POLL_S = 50e-6
 _SPILL_STEP = 256 << 10  # results of like sizes share a mapping, which is slow to make
 
@@ -68,7 +68,7 @@ class Layout(msgspec.Struct, frozen=True):
             }
             offsets, end = pack(largest.values(), end)
             sides.append(dict(zip(largest, offsets, strict=True)))
-        if not chains or total_bytes(largest) >= _MOST_ASIDE_BYTES:
+        if not chains or total_bytes(largest) >= LENT_BYTES:
             return Layout(sides[0], sides[1], end)
         offsets, end = pack(largest.values(), end)
         return Layout(sides[0], sides[1], end, dict(zip(largest, offsets, strict=True)))

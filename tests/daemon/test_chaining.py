@@ -7,7 +7,7 @@ import pytest
 
 from schedd.client import JobFailed, JobRefused, Unavailable
 from tests import models
-from tests.daemon.test_doorbells import stopped
+from tests.programs import frozen
 from tests.support import assert_same, connect, external, model, random, serving, until
 
 
@@ -43,7 +43,7 @@ async def test_the_next_job_runs_while_the_daemon_is_stopped(daemon, encoding, m
     given = np.float32([[400, mark], [0, mark + 1], [0, mark + 2]])
     async with connect(daemon, url="unix://") as client:
         jobs = await send_all(client, "telling", given, encoding=encoding)
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             await until(lambda: f"ran {mark + 1}" in daemon.log)
         results = await asyncio.gather(*jobs)
     np.testing.assert_array_equal([result["output"] for result in results], 2 * given)
@@ -55,7 +55,7 @@ async def test_a_job_that_is_withdrawn_as_it_starts_spoils_no_other(daemon):
         async with connect(daemon, "leaves", "unix://") as leaving:
             (first,) = await send_all(client, "telling", given[:1])
             (second,) = await send_all(leaving, "telling", given[1:])
-            with stopped(daemon.process.pid):
+            with frozen(daemon.process):
                 await leaving.__aexit__()
                 await until(lambda: "ran 31" in daemon.log)
         assert isinstance((await asyncio.gather(second, return_exceptions=True))[0], Unavailable)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import socket
 import struct
 import time
@@ -21,6 +20,7 @@ from schedd.protocol import doorbell as protocol
 from tests import models
 from tests.daemon.test_recurrent import observations, recurrent
 from tests.images import saved, scene
+from tests.programs import frozen
 from tests.support import (
     Wire,
     assert_same,
@@ -85,15 +85,6 @@ def local(daemon, name=None, **options):
     with BlockingClient("unix://", node=daemon.node, name=name, **options) as client:
         client.wait_ready(120)
         yield client
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def armed_jobs(daemon, workload):
@@ -175,7 +166,7 @@ def test_a_job_is_answered_while_the_daemon_is_stopped_and_then_counted_once(dae
         prime(daemon, client, "mlp", x=X)
         heard.clear()
         before, armed = outcomes(daemon, "mlp"), armed_jobs(daemon, "mlp")
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             result = client.infer("mlp", x=2 * X, timeout_s=20)
         settle(client, "mlp", x=X)
     assert armed_jobs(daemon, "mlp") == armed + 1
@@ -205,7 +196,7 @@ def test_each_of_a_ring_of_frames_is_read_in_place(daemon, device):
             prime(daemon, client, "vision", image=frame)
         for frame in frames:
             frame[...] = rng.integers(0, 256, PICTURE) * rng.random(3)
-            with stopped(daemon.process.pid):
+            with frozen(daemon.process):
                 result = client.infer("vision", image=frame, timeout_s=20)
             assert_same(result, settle(client, "vision", image=frame), 0)
             assert_same(result, models.run_directly(models.vision(), device, image=frame), 1e-2)
@@ -216,7 +207,7 @@ def test_a_raw_frame_or_a_tensor_is_placed_as_the_daemon_would_place_it(daemon, 
     image = np.random.default_rng(1).integers(0, 256, shape, np.uint8)
     with local(daemon) as client:
         expected = prime(daemon, client, "framed", image=image)
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             assert_same(client.infer("framed", image=image, timeout_s=20), expected, 0)
     assert len(expected) == 4
 
@@ -228,12 +219,12 @@ def test_a_declared_jpeg_is_rung_and_any_other_file_is_sent(daemon):
             pytest.skip(note)
         expected = client.infer("framed", {"image": second}, encoding="json")
         prime(daemon, client, "framed", image=first)
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             assert_same(client.infer("framed", image=second, timeout_s=20), expected, 0)
         with pytest.raises(JobRefused, match="is truncated"):
             client.infer("framed", image=first[:-400] + first[-2:])
         settle(client, "framed", image=first)
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             assert_same(client.infer_image("framed", second, timeout_s=20), expected, 0)
         assert client.infer("framed", image=saved(scene(20, 10), "JPEG"))["placement"][0, 4] == 20
         assert_same(client.infer("framed", image=second), expected, 0)
@@ -266,7 +257,7 @@ async def test_overlapping_steps_keep_their_order_while_the_daemon_stalls(daemon
     async with connect(daemon, "overlapping", "unix://", window=4) as client:
         for obs in given:
             steps.append(asyncio.create_task(client.infer("policy", obs=obs)))
-            with stopped(daemon.process.pid) if rng.random() < 0.2 else contextlib.nullcontext():
+            with frozen(daemon.process) if rng.random() < 0.2 else contextlib.nullcontext():
                 await asyncio.sleep(rng.choice([0, 0.001, 0.004]))
         results = await asyncio.gather(*steps)
     assert [result.timing.step for result in results] == list(range(1, len(given) + 1))
@@ -278,7 +269,7 @@ def test_a_step_that_was_claimed_counts_although_its_client_left_at_once(daemon,
     usual, odd = observations(2, 4)
     with contextlib.ExitStack() as late, local(daemon, "restarting") as client:
         steps = prime(daemon, client, "policy", obs=usual).timing.step
-        late.enter_context(stopped(daemon.process.pid))
+        late.enter_context(frozen(daemon.process))
         client.infer("policy", obs=odd, timeout_s=20)
     with local(daemon, "restarting") as client:
         result = client.infer("policy", obs=usual)
@@ -302,7 +293,7 @@ def test_a_result_in_time_is_ok_although_the_daemon_learns_of_it_late(daemon):
     with local(daemon) as client:
         prime(daemon, client, "mlp", x=X)
         before = outcomes(daemon, "mlp")
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             client.infer("mlp", x=X, deadline_ms=700)
             time.sleep(0.7)
         eventually(lambda: (outcomes(daemon, "mlp") - before).any())
@@ -346,7 +337,7 @@ def test_a_client_that_scribbles_or_hangs_harms_only_itself(daemon, device):
                 scribbled.wake.send(b"!" * 100, socket.MSG_DONTWAIT)
             assert_same(good.infer("mlp", x=X), expected)
         prime(daemon, good, "mlp", x=X)
-        with stopped(daemon.process.pid):
+        with frozen(daemon.process):
             assert_same(good.infer("mlp", x=X, timeout_s=20), expected)
 
 

@@ -1,7 +1,5 @@
 """A connection from `schedd exec`. Nothing that it sends or shares is trusted."""
 
-import fcntl
-import os
 import time
 
 import msgspec
@@ -12,6 +10,7 @@ from schedd.hook.page import SIZE, Page
 from schedd.protocol import programs as protocol
 from schedd.protocol.messages import BadInput, parse_json
 from schedd.protocol.programs import Answer, Report
+from schedd.system.memfd import is_sealed_at
 from schedd.transport.addresses import NAME, NAME_RULE
 from schedd.transport.frames import Connection, Payload
 from schedd.transport.spool import Spool
@@ -74,12 +73,8 @@ def _page_of(descriptors: list[int]) -> Page:
     """Memory that could shrink, or a file that had to be read, would crash or stall the daemon."""
     expected = f"expected the first report to bring a memfd of {SIZE} bytes that cannot shrink"
     try:
-        if (
-            descriptors
-            and fcntl.fcntl(descriptor := descriptors[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-            and os.fstat(descriptor).st_size == SIZE
-        ):
-            return Page(descriptor)
+        if descriptors and is_sealed_at(descriptors[0], SIZE):
+            return Page(descriptors[0])
     except OSError as error:
         raise BadInput(f"{expected}: {error.strerror}") from None
     raise BadInput(expected)

@@ -1,8 +1,6 @@
 """The connections on which clients hand over their doorbells, and the rings that jobs name."""
 
 import asyncio
-import fcntl
-import os
 import socket
 from collections.abc import Callable, Sequence
 
@@ -15,6 +13,7 @@ from schedd.protocol.topics import JobId
 from schedd.scheduler.driver import Driver
 from schedd.scheduler.events import HeaderSeen
 from schedd.scheduler.workload import Workload
+from schedd.system.memfd import is_sealed_at
 from schedd.transport.frames import Connection, Payload
 from schedd.transport.spool import Spool
 
@@ -99,10 +98,9 @@ class DoorbellConnection:
 
 
 def _are_safe(descriptors: Sequence[int], size: int) -> bool:
-    """Memory that could shrink would crash its readers. Raises OSError or ValueError too."""
+    """Raises OSError or ValueError unless they are a memfd and a socket."""
     page, wake = descriptors
     sock = socket.socket(fileno=wake)
     family = sock.family
     sock.detach()
-    sealed = fcntl.fcntl(page, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-    return bool(sealed) and os.fstat(page).st_size == size and family == socket.AF_UNIX
+    return is_sealed_at(page, size) and family == socket.AF_UNIX

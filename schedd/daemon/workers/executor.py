@@ -12,7 +12,7 @@ from schedd.daemon.workers.doorbells import Doorbell, Doorbells, Rung
 from schedd.daemon.workers.results import Results
 from schedd.protocol import segments
 from schedd.protocol.doorbell import Page
-from schedd.protocol.messages import BufferRef, Failure
+from schedd.protocol.messages import Failure
 from schedd.scheduler import events
 from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor, Launch, Permit
@@ -153,14 +153,12 @@ class WorkerExecutor(Executor):
         run = self._command(launch, [job], launch.variant, pausable=workload.pausable)
         if job.request.inputs:
             try:
-                offsets, end = segments.write_packed(
-                    (spool := Spool()).descriptor, job.request.inputs
-                )
+                spool, places = segments.spooled(job.request.inputs)
                 if (signature := workload.model.signature).pictures:  # a JPEG is read with its room
-                    os.ftruncate(spool.descriptor, end + total_bytes(signature.room))
+                    os.ftruncate(spool.descriptor, len(spool) + total_bytes(signature.room))
             except OSError:  # then it starts in the ordinary way
                 return
-            run.shared_inputs[0] |= {n: BufferRef(spool.path, at) for n, at in offsets.items()}
+            run.shared_inputs[0] |= places
         self._hint(Next(run))
         self._next = _Chained(launch, spool)
         self._chain.offer()

@@ -7,9 +7,7 @@ import numpy as np
 from schedd.protocol.messages import BorrowedOutputs, Failure, Reason
 from schedd.tensors import Array, Arrays
 from schedd.worker.messages import Done, Failed, Ready
-from schedd.worker.slot import Slot
-
-_LENT_BYTES = 1 << 20
+from schedd.worker.slot import LENT_BYTES, Slot
 
 
 class Results:
@@ -41,7 +39,7 @@ class Results:
         return [{name: parts[row] for name, parts in rows.items()} for row in range(count)]
 
     def lend(self, result: Arrays | Failure, on_return: Callable[[], None]) -> Arrays | Failure:
-        if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < _LENT_BYTES:
+        if isinstance(result, Failure) or sum([a.nbytes for a in result.values()]) < LENT_BYTES:
             return result
 
         def keep() -> Callable[[], None]:
