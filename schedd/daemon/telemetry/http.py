@@ -54,10 +54,13 @@ def serve_http(
     loop = asyncio.get_running_loop()
     metrics = make_wsgi_app(registry, disable_compression=True)
 
-    def why_unhealthy() -> str | None:
+    def loop_answers() -> bool:
         answered = threading.Event()
         loop.call_soon_threadsafe(answered.set)
-        return None if answered.wait(_LOOP_ANSWERS_WITHIN_S) else "the event loop is stuck"
+        return answered.wait(_LOOP_ANSWERS_WITHIN_S)
+
+    def why_unhealthy() -> str | None:
+        return None if loop_answers() else "the event loop is stuck"
 
     checks = {"/healthz": why_unhealthy, "/readyz": why_unready}
 
@@ -66,6 +69,8 @@ def serve_http(
             start_response(status, [*headers, (PID_HEADER, str(os.getpid()))])
 
         path = environ["PATH_INFO"]
+        if path in ("/metrics", "/journal"):
+            loop_answers()  # a job is booked just after its reply, which the reader may have seen
         if path == "/metrics":
             return list(metrics(environ, start))
         if path == "/journal" and (since := _SINCE.fullmatch(environ["QUERY_STRING"])):
