@@ -54,14 +54,16 @@ class LoopClock:
         self._numbers = itertools.count()
         self._waking_ns, self._sleeping_until_ns = _WAKING_NS[0], 0.0
         self._descriptor = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
-        asyncio.get_running_loop().add_reader(self._descriptor, self._fire)
+        self._armed_ns, self._will_arm = 0, False
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._descriptor, self._fire)
 
     def call_at(self, at_ns: float, callback: Callable[[], None], mode: Mode = "coarse") -> Timer:
         wake_ns = 1 if mode == "poll" else at_ns - self._waking_ns * (mode == "exact")
         timer = _Timer(wake_ns, next(self._numbers), at_ns, callback, self._remove)
         bisect.insort(self._timers, timer)
         if self._timers[0] is timer:
-            self._arm()
+            self._arm_soon()
         return timer
 
     def _remove(self, timer: _Timer) -> bool:
@@ -69,13 +71,22 @@ class LoopClock:
         if found := index < len(self._timers) and self._timers[index] is timer:
             del self._timers[index]
             if not index:
-                self._arm()
+                self._arm_soon()
         return found
+
+    def _arm_soon(self) -> None:
+        """A job sets and cancels several timers, and each system call would be on its path."""
+        if not self._will_arm:
+            self._will_arm = True
+            self._loop.call_soon(self._arm)
 
     def _arm(self) -> None:
         """Once the time has come, the descriptor stays readable, and so the loop polls."""
-        first = self._timers[0] if self._timers else None
+        first, self._will_arm = self._timers[0] if self._timers else None, False
         wake_ns = max(1, math.ceil(first.wake_ns)) if first else 0
+        if wake_ns == self._armed_ns:
+            return
+        self._armed_ns = wake_ns
         is_early = first and time.monotonic_ns() < wake_ns < first.at_ns
         self._sleeping_until_ns = wake_ns if is_early else 0
         setting = struct.pack("4q", 0, 0, *divmod(wake_ns, 10**9))

@@ -223,7 +223,8 @@ class Scheduler:
         if is_next and workload.running:
             self._prefetch(workload)
         if workload.critical:
-            self._dispatch()
+            if not workload.running:  # else it cannot start, and `Queued` is soon enough
+                self._dispatch()
             if job.started_ns is None:
                 job.began_ns = None  # it has been held back since
             self._actions.append(e.Post(e.Queued(workload, job)))
@@ -513,7 +514,8 @@ class Scheduler:
     def _preempt_for(self, source: Source) -> None:
         self.journal.append((self._now, "clear", source.workload.name, None))
         timer = self._predictor.expect(source)
-        self._replan()
+        if not source.workload.running:  # else its last job still keeps the background off
+            self._replan()
         self._actions += self._prewakes.wake(source, source.spin_ns, self._queue.active)
         self._actions += timer
 
