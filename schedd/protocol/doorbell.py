@@ -16,6 +16,7 @@ from schedd.protocol.messages import BadInput, Timing
 from schedd.system.atomics import Token
 from schedd.tensors import Array, Specs, TensorSpec, pack
 
+MAX_DOORBELLS = 16  # of one workload
 MAX_HELLO_BYTES = 64 * 1024
 MAX_COPIED_BYTES = 1 << 20  # a larger input has no room in the page
 KEYS = 256

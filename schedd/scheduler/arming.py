@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from schedd.policies.base import Policy
 from schedd.policies.ranked import is_foreseeable
+from schedd.protocol.doorbell import MAX_DOORBELLS
 from schedd.protocol.messages import Options
 from schedd.scheduler.events import Action, Arm
 from schedd.scheduler.executor import Permit
@@ -15,7 +16,6 @@ from schedd.scheduler.job import Job
 from schedd.scheduler.run_queue import RunQueue
 from schedd.scheduler.workload import Workload
 
-_REMEMBERED = 16  # doorbells of one workload
 # A job that is ahead of its rate may use spare time, but no other critical job's.
 _Room: TypeAlias = Literal["spare", "when due"]
 
@@ -40,7 +40,7 @@ class Arming:
             latest = self._latest.setdefault(workload, {})
             latest.pop(job.doorbell, None)
             latest[job.doorbell] = job.id.client, job.request.options
-            if len(latest) > _REMEMBERED:
+            if len(latest) > MAX_DOORBELLS:
                 del latest[next(iter(latest))]
 
     def started(self, workload: Workload) -> None:

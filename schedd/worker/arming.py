@@ -13,7 +13,6 @@ import numpy as np
 
 from schedd.system.atomics import Token
 
-MAX_DOORBELLS = 16
 # Offsets in bytes, after the control words.
 _TOKEN, _TAKEN, _CHAIN, _UNTIL, _ROWS = 512, 640, 768, 896, 1024
 _ROW_BYTES = 64

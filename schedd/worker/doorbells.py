@@ -82,13 +82,13 @@ class Doorbells:
 
     def open(self, row: int, descriptors: Sequence[int], service: Inference) -> None:
         self._close(row)
-        if len(descriptors) == 2:  # fewer come when this process has no room for them
-            wake = socket.socket(fileno=descriptors[1])
-            with contextlib.suppress(OSError, ValueError):
-                page = Page(descriptors[0], service.ready.signature.room, service.ready.outputs)
-                self.rows[row] = _Doorbell(page, wake)
-                self._poll.register(wake, select.POLLIN)
-        os.close(descriptors[0])
+        with contextlib.suppress(OSError, ValueError):
+            memory, wake = descriptors  # fewer come when this process has no room for them
+            page = Page(memory, service.ready.signature.room, service.ready.outputs)
+            self.rows[row] = _Doorbell(page, socket.socket(fileno=os.dup(wake)))
+            self._poll.register(self.rows[row].wake, select.POLLIN)
+        for each in descriptors:
+            os.close(each)
 
     def learn(self, run: Run, service: Inference) -> None:
         """The daemon has checked this job, so the same key may now start it again."""

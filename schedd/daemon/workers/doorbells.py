@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from schedd.protocol.doorbell import CLOSED, HEARD, Page, Ring, timing_of
+from schedd.protocol.doorbell import CLOSED, HEARD, MAX_DOORBELLS, Page, Ring, timing_of
 from schedd.protocol.messages import Failure, Timing
 from schedd.scheduler.executor import Permit
 from schedd.scheduler.sequences import State
 from schedd.scheduler.workload import Workload
 from schedd.tensors import Arrays
-from schedd.worker.arming import MAX_DOORBELLS, NEVER, ArmingWords, Terms
+from schedd.worker.arming import NEVER, ArmingWords, Terms
 
 
 @dataclass(slots=True, eq=False)

@@ -1,16 +1,15 @@
-"""The daemon's end of one workload's socket and slot."""
+"""Takes one workload's launches to their end, whether the daemon or the worker starts them."""
 
 import asyncio
-import contextlib
 import os
 import signal
-import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
+from schedd.daemon.workers.chain import Chain
+from schedd.daemon.workers.channel import WorkerChannel
+from schedd.daemon.workers.commands import run_command
 from schedd.daemon.workers.doorbells import Doorbell, Doorbells, Rung
 from schedd.daemon.workers.results import Results
-from schedd.protocol import segments
 from schedd.protocol.doorbell import Page
 from schedd.protocol.messages import Failure
 from schedd.scheduler import events
@@ -18,32 +17,21 @@ from schedd.scheduler.driver import Driver
 from schedd.scheduler.executor import Executor, Launch, Permit
 from schedd.scheduler.job import Job
 from schedd.scheduler.workload import Workload
-from schedd.tensors import Arrays, total_bytes
-from schedd.transport.spool import Spool
+from schedd.tensors import Arrays
 from schedd.worker import messages
 from schedd.worker.arming import ArmingWords
 from schedd.worker.messages import (
     Answer,
     Done,
     Failed,
-    Key,
-    Next,
     OpenDoorbell,
     Part,
     Prewake,
     Ready,
-    Run,
     Stage,
     Took,
 )
 from schedd.worker.slot import ControlWords, Slot, new_slot_file
-
-_MOST_HINTS = 16
-
-
-class _Chained(NamedTuple):
-    launch: Launch
-    spool: Spool | None  # has the inputs that would go in the slot, which is in use
 
 
 class WorkerExecutor(Executor):
@@ -56,9 +44,8 @@ class WorkerExecutor(Executor):
         on_lost: Callable[[str | None], None],
         send_signal: Callable[[signal.Signals], None],
     ) -> None:
-        self._socket, self.far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._socket.setblocking(False)
-        self._packet = memoryview(bytearray(messages.MAX_BYTES))
+        self._channel = WorkerChannel(self._receive, on_lost)
+        self.far_end = self._channel.far_end
         self.slot_descriptor = new_slot_file()
         self._words = ControlWords(self.slot_descriptor)
         self._workload = workload
@@ -67,27 +54,20 @@ class WorkerExecutor(Executor):
         self._send_signal = send_signal
         self._slot: Slot | None = None
         self._by_signal = False
-        self._hints = 0  # sent since the worker last answered
         self._launch: Launch | None = None
         self._is_sent = False  # that launch
         arming = ArmingWords(self.slot_descriptor)
-        self._doorbells, self._chain = Doorbells(workload, arming, self._rearm), arming.chain
-        self._chain_until_ns = arming.chain_until_ns
-        self._chain.reset(offered=False)
-        self._next: _Chained | None = None
-        self._chained_ns = 0
-        self._underway: _Chained | None = None
+        self._doorbells = Doorbells(workload, arming, self._rearm)
+        self._chain = Chain(workload, arming, self._channel)
         self._permits: Mapping[object, Permit] = {}
         self._adopted: Rung | None = None  # the launch, if the worker has started it itself
         self._is_held_back = False  # a job that the worker took while it was being disarmed
         self._singly: list[Arrays | Failure] | None = None  # results so far, of a batch that failed
         self._awaited: asyncio.Future[Answer] | None = None
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._socket.fileno(), self._receive)
 
     async def ask(self, command: messages.Load | messages.Warm) -> Answer:
-        self._awaited = self._loop.create_future()
-        self._send(command)
+        self._awaited = asyncio.get_running_loop().create_future()
+        self._channel.send(command)
         return await self._awaited
 
     def attach(self, ready: Ready, largest_batch: int) -> None:
@@ -101,7 +81,7 @@ class WorkerExecutor(Executor):
         self._doorbells.withdraw()
         if self._is_held_back:
             self._hold_back(False)
-        rung = self._rung_of(job) if job.rung else None
+        rung = self._rung_of(job)
         self._adopted = rung if rung and rung.adopt(job.state) else None
         self._proceed()
 
@@ -117,12 +97,8 @@ class WorkerExecutor(Executor):
     def open_doorbell(
         self, page: Page, descriptors: Sequence[int], hang_up: Callable[[], None]
     ) -> Doorbell | None:
-        if self._hints < _MOST_HINTS and (doorbell := self._doorbells.add(page, hang_up)):
-            self._hints += 1
-            with contextlib.suppress(OSError):  # then the worker takes none of its jobs
-                socket.send_fds(
-                    self._socket, [messages.encode(OpenDoorbell(doorbell.row))], descriptors
-                )
+        if self._channel.takes_hints and (doorbell := self._doorbells.add(page, hang_up)):
+            self._channel.hand_over(OpenDoorbell(doorbell.row), descriptors)
             return doorbell
         return None
 
@@ -138,52 +114,33 @@ class WorkerExecutor(Executor):
         self._words.set(ControlWords.CANCEL, True)
 
     def chain(self, job: Job | None, until_ns: float) -> None:
-        self._chain_until_ns[0] = until_ns
-        if self._next and self._next.launch.batch[0] is job:
-            return
-        if self._next and not self._chain.take():  # too late, as the worker's answer will show
-            return
-        self._next, adopted, workload = None, self._adopted, self._workload
+        adopted = self._adopted
         in_worker = adopted.take is self._doorbells.running if adopted else self._is_sent
-        if not (job and in_worker) or self._hints >= _MOST_HINTS:
-            return
-        if (rung := self._rung_of(job)) and rung.take:
-            return
-        launch, spool = Launch([job], job.request.variant, workload.busy_poll, None, None), None
-        run = self._command(launch, [job], launch.variant, pausable=workload.pausable)
-        if job.request.inputs:
-            try:
-                spool, places = segments.spooled(job.request.inputs)
-                if (signature := workload.model.signature).pictures:  # a JPEG is read with its room
-                    os.ftruncate(spool.descriptor, len(spool) + total_bytes(signature.room))
-            except OSError:  # then it starts in the ordinary way
-                return
-            run.shared_inputs[0] |= places
-        self._hint(Next(run))
-        self._next = _Chained(launch, spool)
-        self._chain.offer()
+        if self._chain.make_way_for(job, until_ns) and job and in_worker:
+            self._chain.offer(job, self._rung_of(job))
 
     def prefetch(self, job: Job) -> None:
         all_shared = job.request.shared_inputs and not job.request.inputs
         if self._overlaps and all_shared and not self._workload.busy_poll:
-            self._hint(Stage(job.number, job.request.variant, dict(job.request.shared_inputs)))
+            places = dict(job.request.shared_inputs)
+            self._channel.hint(Stage(job.number, job.request.variant, places))
 
     def prewake(self, spin_at_ns: float | None, until_ns: float) -> None:
         if self._workload.model.may_busy_poll and not self._doorbells.running:
             self._words.set(ControlWords.EXPECTING, True)
-            self._hint(Prewake(None if spin_at_ns is None else int(spin_at_ns), int(until_ns)))
+            spin_ns = None if spin_at_ns is None else int(spin_at_ns)
+            self._channel.hint(Prewake(spin_ns, int(until_ns)))
 
     def cancel_prewake(self) -> None:
         self._words.set(ControlWords.EXPECTING, False)
 
     def stop_listening(self) -> None:
-        self._loop.remove_reader(self._socket.fileno())
+        self._channel.stop_listening()
         self._permits, self._launch, self._adopted = {}, None, None
         self._doorbells.close()
 
     def close(self) -> None:
-        self._socket.close()
-        self.far_end.close()
+        self._channel.close()
         os.close(self.slot_descriptor)
 
     def _rung_of(self, job: Job) -> Rung | None:
@@ -219,61 +176,20 @@ class WorkerExecutor(Executor):
         assert self._slot is not None
         for row, each in enumerate(jobs):
             self._slot.write(each.request.inputs, row)
-        if self._workload.model.streams:
+        model, job = self._workload.model, jobs[0]
+        if model.streams:
             self._words.set(ControlWords.CANCEL, False)
-        self._send(self._command(launch, jobs, variant, pausable=jobs[0].pausable))
-
-    def _command(self, launch: Launch, jobs: Sequence[Job], variant: int, *, pausable: bool) -> Run:
-        job, workload = jobs[0], self._workload
-        command = Run(
-            job.number,
-            variant,
-            [dict(each.request.shared_inputs) for each in jobs],
-            pausable,
-            launch.busy_poll,
-            launch.read_state,
-            launch.write_state,
-            job.request.params if workload.model.streams and not job.is_profiling else None,
-            job.request.options.seed,
-            job.is_profiling,
-        )
-        if job.rung and (rung := self._rung_of(job)) and not rung.doorbell.closed:
-            ring, names = rung.ring, workload.model.signature.inputs
-            in_place, in_page = (
-                [name for bit, name in enumerate(names) if bits >> bit & 1]
-                for bits in (ring.in_place, ring.in_page)
-            )
-            command.key = Key(rung.doorbell.row, ring.key, in_place, in_page)
-        return command
-
-    def _hint(self, command: Prewake | Stage | Next) -> None:
-        """Few enough that a worker which has stopped reading leaves room for a job."""
-        if self._hints < _MOST_HINTS:
-            self._hints += 1
-            self._send(command)
-
-    def _send(self, command: messages.Command) -> None:
-        try:
-            self._socket.send(messages.encode(command))
-        except ConnectionError:  # `_receive` reports the loss
-            pass
-        except OSError as error:
-            self._loop.call_soon(self._on_lost, f"could not be sent its job ({error.strerror})")
+        rung = self._rung_of(job)
+        self._channel.send(run_command(model, launch, jobs, variant, rung, pausable=job.pausable))
 
     def _receive(self) -> None:
         if not self._workload.critical and self._driver.is_quiet():
             return
-        try:
-            size = self._socket.recv_into(self._packet)
-        except ConnectionError:
-            size = 0
-        if not size:
+        answer = self._channel.receive()
+        if answer is None:
             self.stop_listening()
             self._on_lost(None)
-            return
-        self._hints = 0
-        answer = messages.decode_answer(self._packet[:size])
-        if self._slot is None:
+        elif self._slot is None:
             if self._awaited and not self._awaited.done():
                 self._awaited.set_result(answer)
         elif isinstance(answer, Part):
@@ -293,11 +209,11 @@ class WorkerExecutor(Executor):
         if done := took.answer:
             take.result = (self._results.of if take.adopted else self._results.copy_of)(done)
             take.ended_ns, take.steps_ns = took.ended_ns, _steps_of(done)
-        self._settle_chain(done)
+        self._chain.settle(done)
         self._proceed()
 
     def _finish(self, launch: Launch, answer: Done | Failed) -> None:
-        self._settle_chain(answer)
+        self._chain.settle(answer)
         if self._singly is not None:
             self._singly.append(self._results.copy_of(answer))
         elif len(launch.batch) == 1:
@@ -313,18 +229,12 @@ class WorkerExecutor(Executor):
         else:
             self._end(_steps_of(answer), *self._singly)
 
-    def _settle_chain(self, answer: Done | Failed | None) -> None:
-        self._chained_ns = answer.chained_ns if isinstance(answer, Done) else 0
-        if self._next and not self._chained_ns:
-            self._chain.take()
-            self._next = None
-
     def _end(self, steps_ns: Mapping[str, int], *results: Arrays | Failure) -> None:
-        self._launch = self._singly = self._adopted = chained = None
-        self._underway, self._next = self._next, None
-        if self._underway:
-            self._launch, self._is_sent = self._underway.launch, True
-            chained = events.Chained(self._launch.batch[0], self._chained_ns)
+        self._singly = self._adopted = chained = None
+        self._launch = self._chain.advance()
+        if self._launch:
+            self._is_sent = True
+            chained = events.Chained(self._launch.batch[0], self._chain.began_ns)
         lent = [self._results.lend(result, self._on_return) for result in results]
         self._driver.post(events.Finished(self._workload, lent, steps_ns, chained))
 
