@@ -42,7 +42,8 @@ class Miniature(Executor):
         partition = Partition(WHOLE, "whole", graphics=False)
         memory = MemoryDomain(WHOLE, None, SourcedValue(0, "declared"))
         supply = Supply(NAME, None, {WHOLE: Capacity(partition, 1, 0, memory)})
-        driver = self._driver = Driver(LoopClock(), journal_entries=1)
+        self._clock = LoopClock()
+        driver = self._driver = Driver(self._clock, journal_entries=1)
         workload, table = Workload(NAME, WHOLE), config.workloads[NAME]
         model = ModelInfo(Signature({"x": TensorSpec.of(TENSORS["x"])}))
         reservations = {workload: Reservation(table, table.traits(NAME))}
@@ -67,3 +68,4 @@ class Miniature(Executor):
     def close(self) -> None:
         self._connection.connection.close()
         self.socket.close()
+        self._clock.close()

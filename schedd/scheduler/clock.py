@@ -66,6 +66,12 @@ class LoopClock:
             self._arm_soon()
         return timer
 
+    def close(self) -> None:
+        """No timer fires after this."""
+        self._loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+        self._descriptor = -1
+
     def _remove(self, timer: _Timer) -> bool:
         index = bisect.bisect_left(self._timers, timer)
         if found := index < len(self._timers) and self._timers[index] is timer:

@@ -1,8 +1,10 @@
 """The overhead of each way in: how it is found, charged and watched."""
 
 import contextlib
+import gc
 import socket
 
+import psutil
 import pytest
 
 from schedd.admission.profile import Times
@@ -95,6 +97,15 @@ async def test_a_broker_that_does_not_echo_leaves_mqtt_assumed(trouble, tmp_path
 async def test_nothing_is_measured_that_would_not_be_charged(changes, tmp_path):
     await OverheadMeter().overheads(config_in(tmp_path, **changes), "CPU")
     assert not any(tmp_path.iterdir())
+
+
+async def test_measuring_leaves_no_descriptor_open(tmp_path):
+    async def open_after_measuring():
+        await OverheadMeter().overheads(config_in(tmp_path), "CPU")
+        gc.collect()
+        return psutil.Process().num_fds()
+
+    assert await open_after_measuring() >= await open_after_measuring()
 
 
 async def test_a_saved_figure_stands_until_the_host_changes_and_no_stall_is_kept(
