@@ -1,5 +1,6 @@
 """The path of every job, blocking or not: wait for room, send, take the replies, clean up."""
 
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -65,7 +66,7 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         if call and call.scratch:
             call.scratch.remove()
         if self._open:
-            self._open.ringer.leave(self._open, answered=bool(call and call.outcome))
+            self._leave_ringer(self._open, answered=bool(call and call.outcome))
         if channel:
             if call:
                 channel.inboxes.pop(call.job.job, None)
@@ -102,8 +103,6 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
             try:
                 if await channel.send(topic, call.payload, self._give_up):
                     channel.inboxes[call.job.job] = Inbox(call.job)  # no reply is read before this
-                    if job and job.wants_doorbell and not ring and (served := self._served()):
-                        job.ringer.renew(served, self._codec.shared)
                     return
             except Undeliverable as error:
                 call.outcome = "error"
@@ -143,6 +142,12 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
             if self._session.on_reply:
                 self._session.on_reply(self._call.job)
         return success
+
+    def _leave_ringer(self, job: OpenJob, *, answered: bool) -> None:
+        """A doorbell is opened between jobs, since that takes longer than a small job does."""
+        job.ringer.leave(job, answered=answered)
+        if answered and job.wants_doorbell and job.ringer.may_open and (served := self._served()):
+            self._session.call_soon(functools.partial(job.ringer.open, served, self._codec.shared))
 
     def _served(self) -> WorkloadStatus | None:
         status = self._session.status

@@ -64,15 +64,18 @@ class Ringer:
         job.after = None
         with self._lock:
             self._open_jobs -= 1
-        if self._is_stale or not answered:
+        doorbell = self.doorbell
+        if self._is_stale or not answered or (doorbell and not doorbell.is_usable):
             self.close()
 
-    def renew(self, served: WorkloadStatus, shared: SharedTensors) -> None:
-        """By a job that has been sent. Without a doorbell, all is just slower."""
+    @property
+    def may_open(self) -> bool:
+        return not self.doorbell and time.monotonic() > self._opened + _REOPEN_S
+
+    def open(self, served: WorkloadStatus, shared: SharedTensors) -> None:
+        """Without a doorbell, all is just slower."""
         with self._lock:
-            is_due = self._open_jobs == 1 and time.monotonic() > self._opened + _REOPEN_S
-            if is_due and not (self.doorbell and self.doorbell.is_usable):
-                self._drop()
+            if self.may_open:
                 self._opened = time.monotonic()
                 with contextlib.suppress(OSError):
                     self.doorbell = Doorbell(self._connect(), self._topic, served, shared)
@@ -82,9 +85,6 @@ class Ringer:
         with self._lock:
             self._is_stale = True
             if not self._open_jobs:
-                self._drop()
-
-    def _drop(self) -> None:
-        if self.doorbell:
-            self.doorbell.close()
-        self.doorbell, self._latest, self._is_stale = None, None, False
+                if self.doorbell:
+                    self.doorbell.close()
+                self.doorbell, self._latest, self._is_stale = None, None, False

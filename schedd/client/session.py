@@ -180,6 +180,11 @@ class Session:
         if self._waiting:
             self._changed.set()
 
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """On its loop, from any thread, unless it is closed by then."""
+        if self._loop and self.started:
+            self._loop.call_soon_threadsafe(lambda: None if self._closed else callback())
+
     def signal(self, job: JobId, what: Literal["cancel", "release"]) -> None:
         if not self._closed:
             self.transport.send(topics.job_topic(self.node, job, what), b"")

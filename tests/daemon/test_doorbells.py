@@ -188,6 +188,18 @@ def test_a_client_may_do_without_doorbells(daemon):
             assert armed_jobs(daemon, "mlp") == before
 
 
+async def test_a_doorbell_is_opened_between_jobs_and_never_once_the_client_has_left(daemon):
+    async with connect(daemon, "lingering", "unix://") as client:
+        await client.infer("mlp", x=X)
+        ringer = client._session.ringers["mlp"]
+        assert ringer.doorbell is None
+        await asyncio.sleep(0)
+        assert ringer.doorbell.is_usable
+        await client.infer("vision", image=np.zeros(PICTURE, np.uint8))
+    await asyncio.sleep(0)
+    assert not any(each.doorbell for each in client._session.ringers.values())
+
+
 def test_each_of_a_ring_of_frames_is_read_in_place(daemon, device):
     rng = np.random.default_rng(0)
     with local(daemon) as client:
