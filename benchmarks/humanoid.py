@@ -125,7 +125,7 @@ def run(options, stack):
     for (name, source), process in processes.items():
         workload, served = config.workloads[name], status.workloads[name]
         process.ask(
-            "connect", transport_url(options.door, daemon, status), daemon.node, f"s{source}-{name}"
+            "connect", transport_url(options.via, daemon, status), daemon.node, f"s{source}-{name}"
         )
         doing[name] = prepare(process, name, workload, served, config.device.id != "cpu")
         if workload.critical:
@@ -155,7 +155,7 @@ def main():
     parser.add_argument("config", type=Path, nargs="?", default=default)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--alone-seconds", type=float, default=3, help="for each background")
-    parser.add_argument("--door", choices=("socket", "mqtt"), default="socket")
+    parser.add_argument("--via", choices=("socket", "mqtt"), default="socket")
     parser.add_argument("--broker", help='a URL, or "embedded". Default: its own Mosquitto')
     try:
         with contextlib.ExitStack() as stack:

@@ -108,7 +108,7 @@ def admitted_sets(daemon, workloads, run_ms, options):
     supply = discover(config, find_partitions(config), measure=False)
     for seed in range(options.seed, options.seed + MOST_DRAWS):
         terms = random_terms(seed, run_ms, options.least_deadline_ms)
-        terms = {name: each | {"via": options.door} for name, each in terms.items()}
+        terms = {name: each | {"via": options.via} for name, each in terms.items()}
         drawn = {name: table | terms.get(name, {}) for name, table in workloads.items()}
         if admit_offline(Config.model_validate(settings | {"workloads": drawn}), supply).refused:
             continue
@@ -144,7 +144,7 @@ def sets(base, options):
         loader, watcher = stack.enter_context(served()), stack.enter_context(timer())
         status = daemon.wait_ready(LOAD_S)
         print(daemon.log, file=sys.stderr)
-        url = transport_url(options.door, daemon, status)
+        url = transport_url(options.via, daemon, status)
         loader.tell("connect", url, daemon.node, "background")
         for name in backgrounds:
             loader.tell("prepare", name, 2)
@@ -203,7 +203,7 @@ def main():
     parser.add_argument("--device", default="cuda:0", help='"cpu" tries `sets` out on small models')
     parser.add_argument("--broker", help='a URL, or "embedded". Default: its own Mosquitto')
     parser.add_argument("--seconds", type=float, default=5, help="for each set or cap")
-    parser.add_argument("--door", choices=("socket", "mqtt"), default="socket")
+    parser.add_argument("--via", choices=("socket", "mqtt"), default="socket")
     parser.add_argument("--seed", type=int, default=0, help="of the first set that is drawn")
     parser.add_argument("--sets", type=int, default=20, help="how many admitted ones to run")
     parser.add_argument("--within", type=float, default=math.inf, help="seconds for the whole run")
