@@ -30,8 +30,8 @@ class TokenBucket:
     def spend(self, nbytes: float, now_ns: int) -> None:
         """An overdraft is paid back, so lateness never raises the mean rate."""
         elapsed_ns = 0 if self._as_of_ns is None else now_ns - self._as_of_ns
-        self._level = min(self._level + elapsed_ns * self.gbps - nbytes, DEPTH_NS * self.gbps)
-        self._as_of_ns = now_ns
+        level, full = self._level + elapsed_ns * self.gbps - nbytes, DEPTH_NS * self.gbps
+        self._level, self._as_of_ns = level if level < full else full, now_ns
         self.empty_ns += elapsed_ns * self.empty
         self.empty = self._level < (RESUME_NS * self.gbps if self.empty else 0)
 

@@ -5,6 +5,7 @@ workloads, and a job starts only when its partition's policy has picked it.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ _REPLAN = e.Post(e.Replan())
 
 class Scheduler:
     def __init__(self, journal_entries: int) -> None:
-        self.journal = Journal(maxlen=journal_entries)
+        self.journal: Journal = deque(maxlen=journal_entries)
         self._queue = RunQueue()
         self._reserved: list[Workload] = []
         self._predictor = Predictor()
@@ -205,7 +206,7 @@ class Scheduler:
 
     def _on_arrived(self, event: e.Arrived) -> None:
         workload, job = event.workload, event.job
-        self.journal.append((job.ticket.arrived_ns, "arrive", workload.name, job.id))
+        self.journal.append((job.ticket.arrived_ns, "arrive", workload.name, *job.id))
         workload.account(self._now)
         entered = enqueue(workload, job, self._queue, self._now)
         if isinstance(entered, Failure):
@@ -244,7 +245,7 @@ class Scheduler:
 
     def _watch_deadline(self, workload: Workload, job: Job) -> None:
         if job.ticket.has_deadline:
-            self.journal.append((int(job.ticket.deadline_ns), "due", workload.name, job.id))
+            self.journal.append((int(job.ticket.deadline_ns), "due", workload.name, *job.id))
             if job.is_open and not workload.reservation.runs_late:
                 self._actions.append(_expiry(workload, job))
 
@@ -327,7 +328,7 @@ class Scheduler:
         elif job := workload.waiting.head:
             workload.waiting.remove(job, workload.reservation)
             job.move("answer", self._now)
-            self.journal.append((self._now, "end", workload.name, job.id))
+            self.journal.append((self._now, "end", workload.name, *job.id))
             self._queue.requeue(workload)
 
     def _on_part_made(self, event: e.PartMade) -> None:
@@ -342,7 +343,7 @@ class Scheduler:
         job.progress_ns, job.parts = run_ns, (job.parts or 0) + 1
         if job.parts == 1:
             job.first_part_ms = round((now - job.ticket.arrived_ns) / 1e6, 3)
-        self.journal.append((now, "part", workload.name, job.id))
+        self.journal.append((now, "part", workload.name, *job.id))
         if job.is_open:
             self._actions.append(e.SendPart(job, event.payload))
         self._actions.append(_REPLAN)
@@ -363,10 +364,10 @@ class Scheduler:
         """The device tells only how long each took, so they are laid back from now."""
         at_ns, totals = self._now - sum(steps_ns.values()), workload.counters.steps
         for name, ns in steps_ns.items():
-            self.journal.append((at_ns, PIPELINE_STEP + name, workload.name, job.id))
+            self.journal.append((at_ns, PIPELINE_STEP + name, workload.name, *job.id))
             runs, total_ns = totals.get(name, (0, 0))
             at_ns, totals[name] = at_ns + ns, (runs + 1, total_ns + ns)
-        self.journal.append((at_ns, PIPELINE_STEP, workload.name, job.id))
+        self.journal.append((at_ns, PIPELINE_STEP, workload.name, *job.id))
 
     def _end(
         self, workload: Workload, run_ns: int | None = None, chained: e.Chained | None = None
@@ -404,7 +405,7 @@ class Scheduler:
         return Success(result, job.timing(self._now, late=late))
 
     def _on_claimed(self, event: e.Claimed) -> None:
-        self.journal.append((self._now, "ok", event.workload.name, event.job))
+        self.journal.append((self._now, "ok", event.workload.name, *event.job))
         state = event.permit.state
         if state and state.steps == event.permit.steps and not state.pending:
             state.pending = state.steps + 1
@@ -457,16 +458,16 @@ class Scheduler:
         if job.ticket.has_deadline:
             self._actions.append(e.CancelTimer(job))
         if isinstance(outcome, Failure):
-            self.journal.append((self._now, outcome.status, workload.name, job.id))
+            self.journal.append((self._now, outcome.status, workload.name, *job.id))
         else:
             late = outcome.timing.late
-            self.journal.append((self._now, "late" if late else "ok", workload.name, job.id))
+            self.journal.append((self._now, "late" if late else "ok", workload.name, *job.id))
 
     def _move(
         self, workload: Workload, job: Job, move: DeviceMove, at_ns: int | None = None
     ) -> None:
         job.move(move, at_ns or self._now)
-        self.journal.append((at_ns or self._now, move, workload.name, job.id))
+        self.journal.append((at_ns or self._now, move, workload.name, *job.id))
 
     def _rearm(self, workload: Workload) -> None:
         self._actions += self._arming.disarm([workload])
@@ -512,7 +513,7 @@ class Scheduler:
             self._reopen(source.workload)
 
     def _preempt_for(self, source: Source) -> None:
-        self.journal.append((self._now, "clear", source.workload.name, None))
+        self.journal.append((self._now, "clear", source.workload.name))
         timer = self._predictor.expect(source)
         if not source.workload.running:  # else its last job still keeps the background off
             self._replan()
@@ -520,7 +521,7 @@ class Scheduler:
         self._actions += timer
 
     def _reopen(self, workload: Workload) -> None:
-        self.journal.append((self._now, "reopen", workload.name, None))
+        self.journal.append((self._now, "reopen", workload.name))
         self._actions += self._prewakes.cancel_all()
         self._replan()
 

@@ -7,9 +7,9 @@ in that order, so a source that sends too much delays only itself.
 import bisect
 import itertools
 import math
-from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from schedd.admission.overhead import Arrivals
 from schedd.policies.base import Ticket
@@ -22,9 +22,8 @@ _QUEUES_FOR_BACKGROUND = 4  # it has any number of sources, and this many full q
 _SILENT_PERIODS = 2  # after which another client may take a source's place
 
 
-@dataclass
-class _Source:
-    jobs: OrderedDict[JobId, Job] = field(default_factory=OrderedDict)
+class _Source(Struct):
+    jobs: dict[JobId, Job] = {}
     next_ns: float = 0  # when its next job would come at exactly its rate
     heard_ns: int = 0
 
@@ -134,7 +133,8 @@ class JobQueue:
         return quietest
 
     def _insert(self, source: _Source, job: Job, release_ns: int) -> None:
-        job.ticket = Ticket(job.ticket.arrived_ns, release_ns, job.ticket.deadline_ns)
+        if release_ns != job.ticket.turn_ns:
+            job.ticket = Ticket(job.ticket.arrived_ns, release_ns, job.ticket.deadline_ns)
         job.number, source.jobs[job.id] = next(self._numbers), job
         bisect.insort(self._order, (release_ns, job.number, job))
         self.head = self._order[0][-1]

@@ -82,8 +82,12 @@ class RunQueue:
             return free if plan.run else [], plan.wake_ns
         chosen: list[Workload] = []
         wake_ns = math.inf
-        for name in dict.fromkeys([w.partition for w in free] + [*self.background]):
-            here, count = _contenders(name, free, chosen), 0 if name in reserved else _FRONT
+        names: Collection[str] = self.background
+        if free:
+            names = dict.fromkeys([w.partition for w in free] + [*names])
+        for name in names:
+            here = _contenders(name, free, chosen) if free else []
+            count = 0 if name in reserved else _FRONT
             while shown := here + (front := self._front(name, count)):
                 plan = self.policies[name].policy.plan(self._view(name, shown, now_ns))
                 keys = [lane.key for lane in plan.run]

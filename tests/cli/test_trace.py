@@ -104,9 +104,7 @@ def test_recording_ahead_outlasts_the_journal_or_says_that_it_did_not():
 
         def work():
             for _ in range(each_time):
-                journal.append(
-                    (time.monotonic_ns(), "ok", "w", JobId("w", "c", str(next(numbers))))
-                )
+                journal.append((time.monotonic_ns(), "ok", "w", "w", "c", str(next(numbers))))
 
         recording = asyncio.run(record(endpoint_for(journal, work), 0.6))
         return [int(job.job) for *_, job in recording.entries], next(numbers), recording.cut_short
@@ -123,7 +121,7 @@ def test_the_journal_is_read_whole_while_it_is_written():
 
     def write():
         for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-            journal.append((number, "clear", "w", None))
+            journal.append((number, "clear", "w"))
 
     writer = threading.Thread(target=write)
     writer.start()

@@ -27,7 +27,7 @@ async def test_a_job_that_was_answered_is_seen_although_it_is_booked_later(serve
     reading = asyncio.get_running_loop().run_in_executor(None, get, server, path)
     time.sleep(0.3)  # the loop has lost its core, just after the reply
     server.jobs.inc()
-    server.journal.append((1, "end", "detect", None))
+    server.journal.append((1, "end", "detect"))
     assert booked in (await reading)[1]
 
 

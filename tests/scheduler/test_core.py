@@ -39,7 +39,7 @@ def world_under(plan, workloads, seconds):
 
 
 def started(world):
-    return [(at_ns, name) for at_ns, step, name, _ in world.driver.journal if step == "start"]
+    return [(at_ns, name) for at_ns, step, name, *_ in world.driver.journal if step == "start"]
 
 
 @pytest.mark.parametrize("workload", [job(1, 100), job(1) | {"deadline_ms": 5}, outside(1, 100)])
@@ -86,7 +86,7 @@ def test_every_start_and_resumption_is_in_a_plan_of_that_moment(seed):
 
     world = drive(world_under(plan, random_set(rng), seconds=0.3), rng)
     moves = {
-        (at, name) for at, step, name, _ in world.driver.journal if step in ("start", "resume")
+        (at, name) for at, step, name, *_ in world.driver.journal if step in ("start", "resume")
     }
     assert moves <= planned
     assert moves or not world.sent

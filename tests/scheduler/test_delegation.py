@@ -70,5 +70,5 @@ def test_a_run_whose_job_was_withdrawn_as_it_started_is_still_preempted():
     world.send_at([25], "camera")
     world.run()
     assert world.reasons("busy") == ["ok", "cancelled"]
-    steps = [step for _, step, _, job in world.driver.journal if job and job.job == "withdrawn"]
+    steps = [step for _, step, *about in world.driver.journal if about[-1] == "withdrawn"]
     assert steps == ["start", "pause", "resume", "end"]

@@ -13,10 +13,15 @@ import pytest
 
 from schedd.cli.doctor.priority import check_priority, judge_limits
 from schedd.daemon import stalls
+from schedd.policies.base import Ticket
+from schedd.protocol.messages import Options, Request
 from schedd.protocol.status import Execution
 from schedd.protocol.topics import JobId
+from schedd.scheduler.core import Scheduler
+from schedd.scheduler.events import Arrived
 from schedd.scheduler.executor import Executor
-from schedd.scheduler.journal import Journal
+from schedd.scheduler.job import Job
+from schedd.scheduler.journal import entry_of
 from schedd.scheduler.workload import ModelInfo, Workload
 from schedd.system import real_time
 
@@ -113,12 +118,14 @@ def test_only_critical_workers_that_leave_the_cpu_free_are_urgent():
 
 async def test_a_full_journal_leaves_nothing_for_a_later_collection(monkeypatch):
     monkeypatch.setattr(stalls, "lock_libraries", lambda: None)
-    journal, thresholds = Journal(maxlen=100), gc.get_threshold()
+    scheduler, thresholds = Scheduler(journal_entries=100), gc.get_threshold()
+    journal, workload = scheduler.journal, Workload("w", "p")
     gc.set_threshold(10**9)  # as when each new entry frees an old one
     task = asyncio.create_task(stalls.prevent_stalls(dict))
     try:
         for number in range(200):
-            journal.append((number, "arrive", "w", JobId("w", "c", str(number))))
+            job = Job(JobId("w", "c", str(number)), Ticket(0, 0), Request(Options()), print)
+            scheduler.step(Arrived(workload, job), number)
         async with asyncio.timeout(10):
             while any(map(gc.is_tracked, journal)):
                 await asyncio.sleep(0.05)
@@ -127,7 +134,7 @@ async def test_a_full_journal_leaves_nothing_for_a_later_collection(monkeypatch)
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await task
-    assert msgspec.json.encode(journal[-1]) == b'[199,"arrive","w",["w","c","199"]]'
+    assert msgspec.json.encode(entry_of(journal[-1])) == b'[199,"refused","w",["w","c","199"]]'
 
 
 def test_libraries_are_locked_within_the_budget_and_none_is_read_in():

@@ -6,7 +6,6 @@ import os
 import re
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from typing import Any
@@ -17,8 +16,9 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from schedd.errors import ScheddError
-from schedd.protocol.journal import Entry, JournalPage
+from schedd.protocol.journal import JournalPage
 from schedd.protocol.status import PID_HEADER
+from schedd.scheduler.journal import Journal, entry_of
 from schedd.transport.addresses import Address
 
 _LOOP_ANSWERS_WITHIN_S = 2
@@ -26,15 +26,15 @@ _SINCE = re.compile(r"(?:since_ns=([0-9]{1,20}))?")
 _ENTRIES_A_PAGE = 200  # the encoder keeps the GIL, and so the loop, for a whole page
 
 
-def journal_pages(journal: deque[Entry], since_ns: int) -> Iterator[bytes]:
+def journal_pages(journal: Journal, since_ns: int) -> Iterator[bytes]:
     now_ns = time.monotonic_ns()
-    entries = list(journal)  # one step under the GIL, so the loop cannot append in its middle
-    full = len(entries) == journal.maxlen
-    lost_before_ns = min(entry[0] for entry in entries[:_ENTRIES_A_PAGE]) if full else 0
-    recent = [entry for entry in entries if entry[0] >= since_ns]
+    rows = list(journal)  # one step under the GIL, so the loop cannot append in its middle
+    full = len(rows) == journal.maxlen
+    lost_before_ns = min(row[0] for row in rows[:_ENTRIES_A_PAGE]) if full else 0
+    recent = [row for row in rows if row[0] >= since_ns]
     for start in range(0, len(recent) or 1, _ENTRIES_A_PAGE):
-        page = JournalPage(now_ns, lost_before_ns, recent[start : start + _ENTRIES_A_PAGE])
-        yield msgspec.json.encode(page) + b"\n"
+        entries = [*map(entry_of, recent[start : start + _ENTRIES_A_PAGE])]
+        yield msgspec.json.encode(JournalPage(now_ns, lost_before_ns, entries)) + b"\n"
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -49,7 +49,7 @@ def serve_http(
     address: Address,
     registry: CollectorRegistry,
     why_unready: Callable[[], str | None],
-    journal: deque[Entry],
+    journal: Journal,
 ) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     metrics = make_wsgi_app(registry, disable_compression=True)
