@@ -42,6 +42,8 @@ from schedd.transport import frames
 _WORTH_LEAVING_IN_PLACE = 64 << 10  # what a GPU's worker pins
 _DRAIN_EVERY = 64  # rings, or the wake-ups for jobs that need no wait would fill their socket
 _POKE = frames.head("", 0)
+# A client that slept through so short a run would find the daemon on its core, booking the job.
+_TINY_RUN_MS, _TINY_POLL_S = 0.1, 150e-6
 
 
 class _Form(NamedTuple):
@@ -64,6 +66,7 @@ class Doorbell:
         self._id, self._number, self._token = secrets.token_hex(4), 0, 0
         self._forms: dict[Hashable, _Form | None] = {}
         self._is_broken = False
+        self.poll_s = 0.0  # on any device
         self._place_of, self.is_stateful = shared.place_of, served.stateful
         self.wake, theirs = socket.socketpair()
         keep_from_children(self.wake)
@@ -146,7 +149,10 @@ class Doorbell:
         if not (in_time and self._page.tokens[self._token].take()):
             return None
         self._token ^= 1
-        return self._read(sent_ns)
+        success = self._read(sent_ns)
+        if success.timing.run_ms < _TINY_RUN_MS:
+            self.poll_s = _TINY_POLL_S
+        return success
 
     def rehearse(self) -> None:
         """While the job runs. Code that last ran a period ago takes three times as long."""

@@ -136,7 +136,7 @@ class Request(msgspec.Struct):  # a Struct is made in C, and one is made for eac
         deadline_ns = args.sent_ns + 1e6 * min(most_ms, args.deadline_ms or math.inf)
         if not doorbell.is_done():
             doorbell.rehearse()
-            await self._channel.wait(inbox, self._give_up, poll_s, doorbell)
+            await self._channel.wait(inbox, self._give_up, poll_s or doorbell.poll_s, doorbell)
         if success := doorbell.claim(args.sent_ns, deadline_ns):
             self._codec.note_claim(self._call)
             if self._session.on_reply:

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from schedd.client import BlockingClient, JobExpired, JobFailed, JobRefused, Unavailable
+from schedd.client.connections import BlockingConnection
 from schedd.protocol import doorbell as protocol
 from tests import models
 from tests.daemon.test_recurrent import observations, recurrent
@@ -198,6 +199,26 @@ async def test_a_doorbell_is_opened_between_jobs_and_never_once_the_client_has_l
         await client.infer("vision", image=np.zeros(PICTURE, np.uint8))
     await asyncio.sleep(0)
     assert not any(each.doorbell for each in client._session.ringers.values())
+
+
+@pytest.mark.parametrize(("tiny_ms", "polls"), [(1e6, True), (0, False)])
+def test_a_client_polls_once_it_has_seen_a_tiny_run(daemon, monkeypatch, tiny_ms, polls):
+    def wait(self, inbox, give_up, poll_s, doorbell=None):
+        asked.append(poll_s)
+        return really_wait(self, inbox, give_up, poll_s, doorbell)
+
+    asked, really_wait = [], BlockingConnection.wait
+    monkeypatch.setattr("schedd.client.session._poll_times", lambda _: {})  # as on the CPU
+    monkeypatch.setattr("schedd.client.doorbell._TINY_RUN_MS", tiny_ms)
+    with local(daemon) as client:
+        prime(daemon, client, "mlp", x=X)
+        with frozen(daemon.process):  # so the client must claim it
+            client.infer("mlp", x=X, timeout_s=20)
+        settle(client, "mlp", x=X)
+        monkeypatch.setattr(BlockingConnection, "wait", wait)
+        monkeypatch.setattr(doorbell_of(client, "mlp"), "is_done", lambda: False)
+        client.infer("mlp", x=X)
+    assert [bool(each) for each in asked] == [polls]
 
 
 def test_each_of_a_ring_of_frames_is_read_in_place(daemon, device):

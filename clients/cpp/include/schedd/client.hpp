@@ -256,7 +256,8 @@ class Client {
     const auto result = topic("results", job);
     const auto give_up = job.give_up();
     // It polls at first, because waking a thread can take longer than the rest of a trip.
-    const auto sleep_from = std::min(give_up, detail::after(Clock::now(), poll_ms(job.workload)));
+    const auto polls_ms = std::max(poll_ms(job.workload), rung ? rung->poll_ms() : 0);
+    const auto sleep_from = std::min(give_up, detail::after(Clock::now(), polls_ms));
     const auto due = claim_by(job);
     for (auto now = Clock::now();; now = Clock::now()) {
       const int wake = rung ? rung->drain() : -1;

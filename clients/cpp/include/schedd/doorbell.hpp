@@ -110,8 +110,12 @@ class Doorbell {
     result.timing.run_ms = Milliseconds(time(ended_ns) - time(began_ns)).count();
     result.timing.total_ms = result.timing.run_ms;
     if (load(step)) result.timing.step = load(step);
+    if (result.timing.run_ms < 0.1) poll_ms_ = 0.15;
     return result;
   }
+
+  // A client that slept through a tiny run would find the daemon on its core, booking the job.
+  double poll_ms() const { return poll_ms_; }
 
  private:
   enum Word { bell = 0, done = 16, began_ns, ended_ns, step, polling, closed = 33 };
@@ -172,6 +176,7 @@ class Doorbell {
   void* page_ = MAP_FAILED;
   size_t size_ = 4096;
   uint64_t number_ = 0, token_ = 0;
+  double poll_ms_ = 0;
   bool is_broken_ = false;
 };
 
