@@ -1,6 +1,7 @@
 """Models that break or stall at a chosen point of their start."""
 
 import os
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -24,7 +25,9 @@ def breaking(how, when):
                 os._exit(9)
             if how == "hang":
                 time.sleep(3600)
-            raise RuntimeError(f"broken at {when}")
+            if how == "exit":
+                sys.exit("no checkpoint")
+            raise RuntimeError(f"broken\n\tat {when}")
 
     reach("load")
     return Forward(lambda _, x: reach("trial" if _in_a_job() else "warm-up") or x)

@@ -3,7 +3,7 @@
 import select
 import socket
 
-from schedd.errors import ScheddError
+from schedd.errors import ScheddError, one_line
 from schedd.protocol.messages import BadInput
 from schedd.worker import messages
 from schedd.worker.files.model_files import FileChanged
@@ -34,7 +34,7 @@ class Channel:
         self.socket.send(messages.encode(answer))
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     known = isinstance(error, ScheddError | BadInput | FileChanged)
-    text = str(error) if known else f"{type(error).__name__}: {error}"
+    text = str(error) if known else one_line(error)
     return text[:2000].encode(errors="replace").decode()

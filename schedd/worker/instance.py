@@ -2,13 +2,11 @@
 
 import contextlib
 import gc
-import logging
 from collections.abc import Callable, Iterator
 from typing import cast
 
 from msgspec.structs import replace
 
-from schedd.errors import ScheddError
 from schedd.protocol.messages import BadInput
 from schedd.runtimes.base import Generative, Model
 from schedd.system.locked_memory import lock_libraries
@@ -33,7 +31,6 @@ from schedd.worker.slot import ControlWords
 from schedd.worker.streaming import Streaming
 from schedd.worker.unwarmed import Unwarmed
 
-log = logging.getLogger(__name__)
 _SM_LIMITED_FROM_MS = 0.5  # of blocking
 
 
@@ -83,9 +80,7 @@ class ModelInstance:
             return GatesBroken(str(error))
         except BadInput as error:
             return Failed(f"example: {error}")
-        except Exception as error:
-            if not isinstance(error, ScheddError | OSError):
-                log.exception("the model failed to load")
+        except (Exception, SystemExit) as error:
             return Failed(describe(error))
 
     def _warm(self) -> Ready:

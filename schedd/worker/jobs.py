@@ -108,7 +108,7 @@ class JobLoop:
                 answer, run = (
                     self._go_on(answer) if self._arming.chain.is_offered else (answer, None)
                 )
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._words.set(ControlWords.EXPECTING, False)
                 fatal, ended_ns, run = not self._runner.recover(), 0, None
                 answer = Failed(describe(error), fatal, isinstance(error, BadInput))

@@ -201,6 +201,21 @@ def test_it_overwrites_only_when_told(run, colours):
     assert "colours" in load_config(Path("schedd.toml")).workloads
 
 
+@pytest.mark.parametrize(
+    ("module", "code", "said"),
+    [
+        ("lacks", "import absent", "No module named 'absent': install it in schedd's environment"),
+        ("fails", "def make(): assert not 1", "AssertionError"),
+        ("wrong", "int('x')", "ValueError: invalid literal for int() with base 10: 'x'"),
+        ("exits", "def make(): raise SystemExit(2)", "got exit(2)"),
+    ],
+)
+def test_a_fault_in_a_factory_is_one_line_that_says_where(run, module, code, said):
+    Path(f"{module}.py").write_text(f"\n{code}")
+    done = run("init", f"python:{module}:make", "--input", "x=float32:3")
+    assert (done.code, done.err.splitlines()[-1].endswith(f"{said} [{module}.py:2]")) == (1, True)
+
+
 def test_a_config_in_another_folder_finds_its_model(init, colours):
     Path("etc").mkdir()
     config, _ = init(colours, path="etc/robot.toml")

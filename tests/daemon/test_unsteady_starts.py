@@ -49,6 +49,9 @@ async def test_broken_optional_models_are_left_out_with_their_reasons(mosquitto,
             "image: ",
         ),
         "at_load": (breaking("crash", "load"), "status 9"),
+        "raises": (breaking("raise", "load"), "RuntimeError: broken at load [unsteady_models.py:"),
+        "exits": (breaking("exit", "load"), "got exit('no checkpoint') [unsteady_models.py:"),
+        "exits_in_a_job": (breaking("exit", "trial"), "got exit('no checkpoint')"),
         "at_warm_up": (breaking("raise", "warm-up", group="g"), "broken at warm-up"),
         "at_trial": (breaking("crash", "trial", group="h"), "a trial run failed"),
     }
@@ -59,6 +62,7 @@ async def test_broken_optional_models_are_left_out_with_their_reasons(mosquitto,
             for name, (_, reason) in broken.items():
                 problem = client.status.workloads[name].problem
                 assert problem.startswith("left out: ") and reason in problem
+            assert "Traceback" not in daemon.log
             with pytest.raises(JobRefused, match="not_admitted"):
                 await client.infer("at_load", x=np.float32([1]))
 

@@ -13,7 +13,7 @@ from schedd import toml_lines
 from schedd.cli.inspection.draft import Draft
 from schedd.config.models import BUILTIN, MODEL_FORMS, SCRIPT_SUFFIXES, is_file, runtime_for
 from schedd.devices import DeviceRecord
-from schedd.errors import ScheddError
+from schedd.errors import ScheddError, one_line, users_line
 from schedd.runtimes.base import Source
 from schedd.system.terminal import stdout_to_stderr
 from schedd.tensors import Specs
@@ -58,7 +58,7 @@ def explained(extra: str) -> Iterator[None]:
         yield
     except ScheddError:
         raise
-    except ModuleNotFoundError as error:
-        raise ScheddError(f"{error}: install schedd with its [{extra}] extra") from None
-    except Exception as error:  # frameworks and factories raise what they like
-        raise ScheddError(f"cannot be read: {type(error).__name__}: {error}") from None
+    except (Exception, SystemExit) as error:  # frameworks and factories raise what they like
+        if isinstance(error, ModuleNotFoundError) and not users_line(error):
+            raise ScheddError(f"{error}: install schedd with its [{extra}] extra") from None
+        raise ScheddError(f"cannot be read: {one_line(error)}") from None

@@ -134,7 +134,7 @@ def _read(
                     return {name or _input_for(suffix, signature, taken): content}
         except BadInput as error:
             raise ScheddError(str(error)) from None
-        raise ScheddError(f"is not a {_KINDS} file")
+        raise ScheddError(f"is not a {_KINDS} file; the model takes {describe(signature.inputs)}")
 
 
 def _input_for(suffix: str, signature: Signature, taken: Collection[str]) -> str:

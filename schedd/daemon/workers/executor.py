@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
 from schedd.daemon.workers.chain import Chain
@@ -195,7 +196,7 @@ class WorkerExecutor(Executor):
         elif isinstance(answer, Part):
             self._driver.post(events.PartMade(self._workload, answer.payload))
         elif isinstance(answer, Failed) and answer.fatal:
-            self._on_lost(f"lost its CUDA context ({answer.detail.splitlines()[0]})")
+            self._on_lost(f"lost its CUDA context ({textwrap.shorten(answer.detail, 160)})")
         elif isinstance(answer, Took):
             self._on_took(answer)
         else:

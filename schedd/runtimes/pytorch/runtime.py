@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
-from schedd.errors import ScheddError
+from schedd.errors import ScheddError, users_line
 from schedd.runtimes.base import Generative, Model, Source, Target
 from schedd.runtimes.declared import settle_inputs
 from schedd.runtimes.pytorch.arguments import signature_of
@@ -45,6 +45,8 @@ def call_factory(source: Source) -> Any:
     try:
         factory = pkgutil.resolve_name(source.model.removeprefix("python:"))
     except (ImportError, AttributeError, ValueError) as error:
+        if users_line(error):  # the module was found, and failed
+            raise
         raise ScheddError(
             f"{error}: write python:module:factory, with the module installed or in {source.folder}"
         ) from None

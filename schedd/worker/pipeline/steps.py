@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from schedd import toml_lines
 from schedd.config.models import KERNEL_SUFFIXES, runtime_for
 from schedd.config.steps import maker_of
-from schedd.errors import ScheddError, suggest
+from schedd.errors import ScheddError, one_line, suggest
 from schedd.protocol.messages import BadInput
 from schedd.runtimes.base import Generative, Model, Source, Step
 from schedd.runtimes.declared import pick_outputs
@@ -97,7 +97,7 @@ def about(step: str) -> Iterator[None]:
     except BadInput as error:
         raise BadInput(f"step {step!r}: {error}") from error
     except Exception as error:
-        text = str(error) if isinstance(error, ScheddError) else f"{type(error).__name__}: {error}"
+        text = str(error) if isinstance(error, ScheddError) else one_line(error)
         for pattern, words in _REWORDED.items():
             text = re.sub(pattern, words, text)
         raise ScheddError(f"step {step!r}: {text}") from error
