@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from schedd import toml_lines
-from schedd.errors import DeviceError, ScheddError
+from schedd.errors import DeviceError, ScheddError, one_line
 from schedd.example import Example
 from schedd.protocol.messages import BadInput
 from schedd.signature import Signature, Size
@@ -60,6 +60,7 @@ class Samples:
         self._own: Specs = {}  # the inputs that frames stand for
         # On a GPU an index that is out of range may cost the process its context.
         self.may_guess_sizes = True
+        self.slowest_texts: Mapping[str, str] = {}  # by input, where the runtime knows them
 
     @property
     def names(self) -> Collection[str]:
@@ -79,6 +80,9 @@ class Samples:
         for name, spec in specs.items():
             if spec.frame and (file := self.example.picture(name)):
                 given[name] = _filmed(spec.frame, file, 0).copy()
+            elif name in self.slowest_texts and name not in given:
+                texts = np.full(spec.shape, self.slowest_texts[name], object)
+                given[name] = encode_text(texts, spec.max_bytes)
         values = given | sample({n: s for n, s in specs.items() if n not in given}, seed)
         return {name: values[name] for name in specs}
 
@@ -131,7 +135,9 @@ class Samples:
         return found[0] if found else self.run(call, specs, 0)
 
     def _explain(self, error: Exception, call: Callable[[Arrays], object], specs: Specs) -> str:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:600]
+        cause = one_line(error)[:600]
+        if not specs:
+            return f"a trial run failed ({cause})"
         given, file = self._given(specs), self.example.file
         made_up = {name: spec for name, spec in specs.items() if name not in given}
         varied = [f"sizes.{label}" for label, size in self._sizes.items() if len(size.values) > 1]

@@ -143,6 +143,17 @@ def save_tiny_wav2vec2(folder):
     return folder / "wav2vec2"
 
 
+def save_tiny_tagger(folder):
+    """It takes 48 tokens, which are bytes."""
+    config = transformers.BertConfig(
+        **LAYERS, num_hidden_layers=1, vocab_size=257, max_position_embeddings=48, num_labels=3
+    )
+    torch.manual_seed(0)
+    for part in (transformers.BertForTokenClassification(config), _tokenizer()):
+        part.save_pretrained(folder / "tagger")
+    return folder / "tagger"
+
+
 class Direct:
     """A checkpoint, called as transformers' manual shows."""
 
@@ -167,6 +178,11 @@ class Direct:
         found = self.model.generate(**given, **{"do_sample": False} | options)
         tokens = found[0, given["input_ids"].shape[1] if "input_ids" in given else 1 :].tolist()
         return tokens, self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def logits(self, *texts):
+        given = self.tokenizer(*texts, padding=True, return_tensors="pt").to(self.model.device)
+        with torch.inference_mode():
+            return self.model(**given).logits.cpu().numpy()
 
     def about(self, image, question, **options):
         pieces = [] if image is None else [{"type": "image", "image": Image.fromarray(image)}]

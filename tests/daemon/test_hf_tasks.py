@@ -1,4 +1,4 @@
-"""Speech and pictures through the daemon, on the CPU and on a GPU, against transformers."""
+"""Speech, pictures and text through the daemon, on the CPU and on a GPU, against transformers."""
 
 import io
 from pathlib import Path
@@ -30,6 +30,7 @@ def folders(tmp_path_factory):
     return {
         "ears": checkpoints.save_tiny_whisper(folder),
         "eyes": checkpoints.save_tiny_smolvlm(folder),
+        "tags": checkpoints.save_tiny_tagger(folder),
     }
 
 
@@ -54,6 +55,19 @@ async def test_real_whisper_transcribes_a_wav_file(daemon, device):
         assert text == expected == " Please open the door."
         with pytest.raises(JobRefused, match="did you mean 'french'"):
             await client.stream("whisper", audio=SPEECH, language="frensh").text()
+
+
+async def test_an_encoder_takes_a_text_whole_or_refuses_it(daemon, device, folders):
+    direct = Direct(folders["tags"], device)
+    async with connect(daemon) as client:
+        assert client.status.workloads["tags"].outputs["logits"].shape == (1, 48, 3)  # in trials
+        for text in ("a", "Öffne die Tür", "x" * 48):
+            result = await client.infer("tags", text=text)
+            np.testing.assert_allclose(result["logits"], direct.logits(text), atol=1e-5)
+        assert result["offset_mapping"].tolist() == [[[at, at + 1] for at in range(48)]]
+        for text in ("", "x" * 49):
+            with pytest.raises(JobRefused, match=f"1 to 48 tokens; got {len(text)}"):
+                await client.infer("tags", text=text)
 
 
 async def test_a_long_clip_is_heard_whole_or_refused(daemon, device, folders):

@@ -15,7 +15,7 @@ from schedd.protocol.messages import BadInput
 from schedd.runtimes.base import Source
 from schedd.runtimes.huggingface import runtime as huggingface
 from schedd.runtimes.huggingface.answer import Detokenizer
-from schedd.tensors import TensorSpec
+from schedd.tensors import TensorSpec, encode_text
 from tests import checkpoints
 from tests.checkpoints import Direct, picture, sound
 from tests.direct import CPU, tools_for
@@ -278,6 +278,19 @@ def test_a_missing_processor_is_named(tmp_path):
     (checkpoint / "preprocessor_config.json").unlink()
     with pytest.raises(ScheddError, match="has no feature extractor: save one there"):
         load(checkpoint)
+
+
+def test_several_pairs_of_texts_are_padded_as_the_tokenizer_pads_them(tmp_path):
+    checkpoint, texts = checkpoints.save_tiny_tagger(tmp_path), TensorSpec("string", (2,), 10)
+    questions, answers = ["Who?", "Where to?"], ["Ann", "Up"]
+    model = load(checkpoint, inputs={"text": texts, "text_pair": texts})
+    result = model.call({"text": encode_text(questions, 10), "text_pair": encode_text(answers, 10)})
+    np.testing.assert_array_equal(result["logits"], Direct(checkpoint).logits(questions, answers))
+    assert result["attention_mask"].sum(axis=1).tolist() == [7, 11]
+    with pytest.raises(ScheddError, match="call the string 'text'"):
+        load(checkpoint, inputs={"sentence": texts})
+    with pytest.raises(ScheddError, match="one dimension, or none"):
+        load(checkpoint, inputs={"text": texts.with_shape((1, 2))})
 
 
 def test_outputs_picks_from_a_forward_pass(tmp_path):

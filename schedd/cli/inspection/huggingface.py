@@ -12,6 +12,7 @@ from schedd.errors import ScheddError
 from schedd.runtimes.base import Source
 from schedd.runtimes.huggingface.processors import lacking
 from schedd.runtimes.huggingface.runtime import checkpoint_of, has_task, processors_of, read_config
+from schedd.runtimes.huggingface.tokens import reads_only_tokens
 from schedd.tensors import TensorSpec
 
 _AUDIO_SAMPLES = 16_000
@@ -24,7 +25,7 @@ def inspect(source: Source, gpu: DeviceRecord | None) -> Draft:
         processors_of(name, config)  # one that is missing, or lacks a package, is named now
         return Draft(streams=True)
     processor = _image_processor(name) if main == "pixel_values" else None
-    draft = Draft(dict(source.inputs)) if source.inputs else _inputs(main, config, processor)
+    draft = Draft(dict(source.inputs)) if source.inputs else _inputs(model, processor)
     if processor and list(draft.inputs) == [main] and draft.inputs[main].shape[:1] == (1,):
         table = image_table(processor)
         if not scales_alike(processor, table):
@@ -47,8 +48,8 @@ def without_weights(source: Source) -> Any:
         raise lacking(error) from None
 
 
-def _inputs(main: str, config: Any, processor: Any) -> Draft:
-    draft = Draft()
+def _inputs(model: Any, processor: Any) -> Draft:
+    draft, main, config = Draft(), model.main_input_name, model.config
     if main == "pixel_values":
         vision = getattr(config, "encoder", config)
         side = getattr(vision, "image_size", None)
@@ -57,10 +58,13 @@ def _inputs(main: str, config: Any, processor: Any) -> Draft:
             side, draft.guesses["inputs", main] = IMAGE_SIDE, "the model states no size"
         shape = (1, getattr(vision, "num_channels", 3), *(size or (side, side)))
         draft.inputs[main] = TensorSpec("float32", shape)
-    elif main == "input_ids" and not hasattr(config, "vision_config"):
+    elif reads_only_tokens(model):
         length = min(SEQUENCE_LENGTH, getattr(config, "max_position_embeddings", SEQUENCE_LENGTH))
         draft.inputs = dict.fromkeys((main, "attention_mask"), TensorSpec("int64", (1, length)))
-        draft.guesses["inputs", main] = f"{length} tokens; pad shorter texts, and mask the padding"
+        draft.guesses["inputs", main] = (
+            f"{length} tokens; pad shorter texts and mask the padding, or remove the inputs to "
+            "have it take a text"
+        )
     elif main == "input_values":
         draft.inputs[main] = TensorSpec("float32", (1, _AUDIO_SAMPLES))
         draft.guesses["inputs", main] = "one second of sound at 16 kHz"

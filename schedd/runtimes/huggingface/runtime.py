@@ -20,6 +20,7 @@ from schedd.runtimes.huggingface.processors import (
 from schedd.runtimes.huggingface.prompts import PicturePrompts, TextPrompts
 from schedd.runtimes.huggingface.speech import Recogniser, Whisper
 from schedd.runtimes.huggingface.text import TextGenerator
+from schedd.runtimes.huggingface.tokens import ONE_TEXT, Tokenizing, reads_only_tokens
 from schedd.runtimes.pytorch.device import prepare
 from schedd.runtimes.pytorch.model import Tensors, forward_model
 from schedd.tensors import Specs, TensorSpec
@@ -57,15 +58,21 @@ def load(source: Source, target: Target) -> Model | Generative:
 def _forward_pass(source: Source, device: torch.device) -> Model:
     source.refuse("one forward pass", "context_tokens")
     model = pretrained(checkpoint_of(source)).to(device)
+    inputs = source.inputs or (ONE_TEXT if reads_only_tokens(model) else _image_input(model))
+    tokenize = None
+    if any(spec.is_text for spec in inputs.values()):
+        source.refuse("a model that is given text", "compile")
+        tokenize = Tokenizing(checkpoint_of(source), model, inputs)
+        source.samples.slowest_texts = tokenize.longest()
     asked = {name.partition(".")[0] for name in source.outputs}
     options = {"output_hidden_states": True} if "hidden_states" in asked else {}
 
     def forward(inputs: Tensors) -> Tensors:
+        inputs, about = tokenize(inputs) if tokenize else (inputs, {})
         cast = {k: t.to(model.dtype) if t.is_floating_point() else t for k, t in inputs.items()}
         results = model(**cast, **options).items()
-        return {k: v for k, v in results if isinstance(v, torch.Tensor) or k in asked}
+        return {k: v for k, v in results if isinstance(v, torch.Tensor) or k in asked} | about
 
-    inputs = source.inputs or _image_input(model)
     return forward_model(model, forward, inputs, source, device)
 
 
