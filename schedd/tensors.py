@@ -18,6 +18,7 @@ DTYPES: tuple[str, ...] = get_args(DType)  # of numbers
 STRING = "string"
 DEFAULT_MAX_BYTES = 16 * 1024
 ALIGNMENT = 256  # what cudaMalloc gives, and so what vectorised kernels assume
+TOLERANCE = 1e-2  # libraries may pick other half-precision kernels for the same sums
 # Ends each stored string, since NumPy drops trailing NULs. No UTF-8 has this byte.
 _END = b"\xff"
 JPEG = "jpeg"
@@ -153,6 +154,18 @@ def cast_exactly(numbers: Array, dtype: str) -> Array:
     if not kept.all():
         raise ValueError(f"{dtype} cannot hold {numbers[~kept].flat[0]}")
     return converted
+
+
+def is_alike(got: Array, expected: Array, tolerance: float = TOLERANCE) -> bool:
+    if got.shape != expected.shape:
+        return False
+    if np.array_equal(got, expected):  # as is usual, and it takes no copies
+        return True
+    if expected.dtype.kind == "S":
+        return False
+    values = expected.astype(float)
+    margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
+    return np.allclose(got, values, 0, margin, True)
 
 
 def at_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:

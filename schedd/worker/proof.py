@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from schedd.errors import ScheddError
-from schedd.tensors import Array, Arrays
-from schedd.worker.variant import Variant, is_alike
+from schedd.tensors import Array, Arrays, is_alike
+from schedd.worker.variant import Variant
 
 _TRIES = 8  # enough to tell a model that draws one of few values from a path that is wrong
 TRIAL_SEED = 20_011

@@ -13,14 +13,14 @@ from schedd.errors import ScheddError
 from schedd.protocol import segments
 from schedd.runtimes.base import Model, Unseedable
 from schedd.signature import MOST_WARMED, Signature
-from schedd.tensors import Array, Arrays, TensorSpec, describe
+from schedd.tensors import Array, Arrays, TensorSpec, describe, is_alike
 from schedd.worker.measure import fingerprinted, footprint_of, profile_of
 from schedd.worker.messages import Done, Load, Ready, Run
 from schedd.worker.proof import TRIAL_SEED, why_unrepeatable
 from schedd.worker.runner import BetweenOps, Prepared, Runner, quickest_ms
 from schedd.worker.slot import Layout, Slot
 from schedd.worker.state_store import check_state, next_state
-from schedd.worker.variant import Variant, is_alike
+from schedd.worker.variant import Variant
 
 log = logging.getLogger(__name__)
 _NOTE = f"it takes more than {MOST_WARMED} shapes, so none is captured"

@@ -3,18 +3,15 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
-import numpy as np
-
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Model
 from schedd.samples import Samples
-from schedd.tensors import Array, Arrays, Specs
+from schedd.tensors import TOLERANCE, Array, Arrays, Specs, is_alike
 from schedd.worker.runner import Runner
 from schedd.worker.slot import Slot
 
 _PIECE_BYTES = 4 << 20  # a large copy can be preempted between pieces
 _BRIDGED_BYTES = 64 << 10  # copying a gap this long is quicker than another call
-_TOLERANCE = 1e-2  # libraries may pick other half-precision kernels for the same sums
 Launch = Callable[[], Arrays | None]
 
 
@@ -96,23 +93,11 @@ class Variant:
                 self._runner.download(self._slot.address + offset, self._base + offset, nbytes)
 
 
-def check_alike(got: Arrays, expected: Arrays, problem: str, tolerance: float = _TOLERANCE) -> None:
+def check_alike(got: Arrays, expected: Arrays, problem: str, tolerance: float = TOLERANCE) -> None:
     """`problem` has a {} for the name of the output that differs."""
     for name, array in expected.items():
         if not is_alike(got[name], array, tolerance):
             raise ScheddError(problem.format(repr(name)))
-
-
-def is_alike(got: Array, expected: Array, tolerance: float = _TOLERANCE) -> bool:
-    if got.shape != expected.shape:
-        return False
-    if np.array_equal(got, expected):  # as is usual, and it takes no copies
-        return True
-    if expected.dtype.kind == "S":
-        return False
-    values = expected.astype(float)
-    margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
-    return np.allclose(got, values, 0, margin, True)
 
 
 def _spans(offsets: Mapping[str, int], specs: Specs) -> list[range]:

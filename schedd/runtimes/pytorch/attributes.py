@@ -117,7 +117,7 @@ class Owners:
             self.ids.add(id(value))
             items = value.items() if isinstance(value, dict) else enumerate(value)
             return [(f"{path}.{k}", v) for k, v in items if not isinstance(v, str | int | float)]
-        if _is_library(_home(value)):
+        if is_library(_home(value)):
             wrapped = callable(value) and inspect.getattr_static(value, "__wrapped__", None)
             if not isinstance(value, SimpleNamespace | functools.partial):
                 return [(path, wrapped)] if wrapped else []  # as `torch.no_grad()` leaves it
@@ -145,7 +145,7 @@ class Owners:
                 keys += (key for key in vars(owner) if key not in ("_buffers", "_parameters"))
             yield from ((key, Attribute(owner, key)) for key in dict.fromkeys(keys))
             return
-        yield from ((key, Attribute(vars(owner), key)) for key in getattr(owner, "__dict__", ()))
+        yield from ((key, Attribute(vars(owner), key)) for key in _dict_of(owner) or ())
         yield from ((key, Attribute(owner, key)) for key in _slots(owner))
         if isinstance(owner, functools.partial):
             yield from ((key, Attribute(owner, key)) for key in ("args", "keywords"))
@@ -161,9 +161,18 @@ class Owners:
 
 def is_open(value: object) -> bool:
     """Whether to look into it. Python's and PyTorch's own objects lead to the whole process."""
-    return isinstance(getattr(value, "__dict__", None), dict) and (
-        not _is_library(type(value).__module__) or isinstance(value, _PLAIN_LIBRARY_TYPES)
+    return _dict_of(value) is not None and (
+        not is_library(type(value).__module__) or isinstance(value, _PLAIN_LIBRARY_TYPES)
     )
+
+
+def _dict_of(value: object) -> dict[str, Any] | None:
+    """A proxy's `__getattr__` may answer anything, or load a library, so it is not asked."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) and not isinstance(value, type) else None
 
 
 def _home(value: object) -> str:
@@ -173,7 +182,7 @@ def _home(value: object) -> str:
     return type(value).__module__
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names or package == "torch"
 

@@ -24,6 +24,7 @@ from schedd.runtimes.pytorch.files import (
     traced_inputs,
 )
 from schedd.runtimes.pytorch.generator import PythonGenerator, generator_of
+from schedd.runtimes.pytorch.hidden_state import check_no_hidden_state
 from schedd.runtimes.pytorch.model import Tensors, forward_model
 from schedd.tensors import Specs
 
@@ -31,7 +32,7 @@ from schedd.tensors import Specs
 def load(source: Source, target: Target) -> Model | Generative:
     device, path = prepare(target), Path(source.folder, source.model)
     if source.model.startswith("python:"):
-        return _from_python(call_factory(source), source.inputs, source, device)
+        return _from_factory(source, device)
     if not is_script(path):
         return _from_export(source, device)
     # A trace often runs at other shapes than its own, so the config's word comes first.
@@ -69,6 +70,15 @@ def call_factory(source: Source) -> Any:
             f"object with infer(), not {what}"
         )
     return made
+
+
+def _from_factory(source: Source, device: torch.device) -> Model | Generative:
+    def build() -> Model | Generative:
+        return _from_python(call_factory(source), source.inputs, source, device)
+
+    if not isinstance(model := build(), Generative):
+        check_no_hidden_state(model, build, source.samples)
+    return model
 
 
 def _from_python(

@@ -5,6 +5,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Container, Iterable
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class Saved:
         self.undo: list[Callable[[], object]] = []
         self.generators: list[Any] = []  # of random numbers, whose states are not saved
         self.modules: list[nn.Module] = []  # that were looked into
+        self.opaque: list[type] = []  # of the objects that could not be
 
     def restore_objects(self) -> Any:
         """In place, so that whatever else refers to them sees it too."""
@@ -128,6 +130,8 @@ class Snapshot:
         else:
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                 saved.generators.append(value)
+            elif kind := _opaque_type(value):
+                saved.opaque.append(kind)
             saved.rest.append(id(value))
             saved.undo.append(lambda: value)  # keeps it, and so its id, alive
         return ()
@@ -172,6 +176,14 @@ def _is_plain(value: torch.Tensor) -> bool:
         and value.layout is torch.strided
         and not (value.is_meta or value.is_quantized or value.is_nested)
     )
+
+
+def _opaque_type(value: object) -> type | None:
+    """None for code, and for PyTorch's own objects."""
+    held = value.__self__ if isinstance(value, BuiltinMethodType) else value
+    is_code = isinstance(held, type | ModuleType | FunctionType | MethodType)
+    is_known = held is None or held is MISSING or type(held).__module__.split(".")[0] == "torch"
+    return None if is_code or is_known else type(held)
 
 
 def _is_frozen(container: object) -> bool:

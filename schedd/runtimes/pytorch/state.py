@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from schedd.errors import ScheddError
 from schedd.runtimes.base import InnerState
-from schedd.runtimes.pytorch.attributes import UNREADABLE, Attribute, Owners
+from schedd.runtimes.pytorch.attributes import UNREADABLE, Attribute, Owners, is_library
 from schedd.runtimes.pytorch.results import is_number
 from schedd.runtimes.pytorch.snapshot import Saved, Snapshot, is_broadcast, version_of
 
@@ -45,6 +45,7 @@ class ModuleState(InnerState):
         self._just_saved: int | None = None
         self._inner_modules_change = False
         initial = self._save_all(_ROOM_BYTES)
+        self.opaque = _opaque(initial | {"itself": Snapshot(self._owners.ids).save(root)})
         try:
             changed, state = self._find(trial, initial)
         except Exception:
@@ -237,6 +238,12 @@ class _Reads(TorchFunctionMode):
                     if not (index == 0 and whole and func.__name__ in _OVERWRITES):
                         self._read.add(_memory(leaf))
         return func(*args, **(kwargs or {}))
+
+
+def _opaque(values: _Values) -> tuple[str, ...]:
+    """Python's own come last, as those are mostly locks, paths and the like."""
+    kinds = {f"{n} ({kind.__name__})": kind for n, each in values.items() for kind in each.opaque}
+    return tuple(sorted(kinds, key=lambda name: is_library(kinds[name].__module__)))
 
 
 def _differing(one: _Values, other: _Values) -> set[str]:
