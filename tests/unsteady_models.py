@@ -1,6 +1,7 @@
 """Models that break or stall at a chosen point of their start."""
 
 import os
+import signal
 import sys
 import time
 import traceback
@@ -31,6 +32,12 @@ def breaking(how, when):
 
     reach("load")
     return Forward(lambda _, x: reach("trial" if _in_a_job() else "warm-up") or x)
+
+
+def with_exit_handlers():
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    return lambda x: x * (1 + (signal.getsignal(signal.SIGTERM) != signal.SIG_IGN))
 
 
 def stalling(stalls, idle_s):

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -39,6 +39,7 @@ def run(setup: WorkerSetup) -> NoReturn:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     # A stopped CPU worker could not handle a signal. A GPU worker has gates to open first.
     begin_as_child(signal.SIGKILL if setup.cores else signal.SIGTERM)
+    _ignore_exit_handlers()
     if setup.cores:
         os.sched_setaffinity(0, setup.cores)
 
@@ -63,6 +64,19 @@ def _runner_factory(setup: WorkerSetup) -> Callable[[Load, ControlWords], Runner
     from schedd.worker.cuda.runner import CudaRunner
 
     return functools.partial(CudaRunner, setup)
+
+
+def _ignore_exit_handlers() -> None:
+    """Scripts set them when imported, which Python refuses in a thread. Exits are schedd's."""
+    install = signal.signal
+
+    def unless_for_exit(number: int, handler: Any) -> Any:
+        in_a_model = threading.current_thread() is not threading.main_thread()
+        if in_a_model and number in (signal.SIGINT, signal.SIGTERM):
+            return signal.getsignal(number)
+        return install(number, handler)
+
+    signal.signal = unless_for_exit  # type: ignore[assignment]
 
 
 def _leave(instances: Sequence[ModelInstance]) -> NoReturn:

@@ -106,6 +106,12 @@ def test_a_reload_is_not_refused_for_a_stall_at_the_start(mosquitto, tmp_path):
         assert (after.reload.problem, pids(after)) == (None, pids(before))
 
 
+async def test_a_models_exit_handlers_do_not_replace_the_workers(mosquitto):
+    with serving(mosquitto, {"m": unsteady("with_exit_handlers", {})}) as daemon:
+        async with connect(daemon) as client:
+            assert (await client.infer("m", x=np.float32([1])))["output"] == 2
+
+
 async def test_a_reload_takes_up_a_new_order_of_inputs(mosquitto):
     def taking(*names):
         inputs = dict.fromkeys(names, ONE)

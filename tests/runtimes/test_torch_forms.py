@@ -1,16 +1,22 @@
 """PyTorch as it comes: its files, its callables, their arguments and their results."""
 
+import asyncio
 import collections
 import dataclasses
+import enum
+import functools
 import io
 import pickle
 import sys
+import tomllib
 import types
 import zipfile
 
 import numpy as np
+import pydantic
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from schedd.cli.inspection import inspect_model
@@ -166,6 +172,80 @@ def test_results_are_named_by_where_they_lie(load):
     assert_same(result, {"output_0.boxes": x, **extra, "output_3": np.float64(0.5)})
 
 
+class Key(str, enum.Enum):  # noqa: UP042, as LeRobot's are
+    ACTION = "action"
+
+
+def test_pictures_bytes_and_enums_are_results_too(load):
+    def infer(x):
+        move = enum.Enum("Move", {"STOP": 7}).STOP
+        return {"depth": Image.fromarray(x), "wav": b"RIFF\xff\0", Key.ACTION: move}
+
+    x = random((1, 4))
+    expected = {"depth": x, "wav": np.uint8([82, 73, 70, 70, 255, 0]), "action": np.int64(7)}
+    assert_same(bound(load(infer))({"x": x}), expected)
+
+
+class Verdict(pydantic.BaseModel):
+    score: float
+
+
+class Detections:
+    __slots__ = ("_cache", "boxes")
+
+    def __init__(self, x):
+        self.boxes, self._cache = Boxes(x), x
+
+
+class Boxes:
+    def __init__(self, x):
+        self.data = x
+
+    @property
+    def doubled(self):
+        return self.data * 2
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda x: Verdict(score=x.max()), lambda x: {"output.score": np.float64(x.max())}),
+        (lambda x: [Detections(x)], lambda x: {"output_0.boxes.data": x}),
+        (
+            lambda x: {"pi": torch.distributions.Normal(x, x.exp())},
+            lambda x: {"pi.loc": x, "pi.scale": np.exp(x)},
+        ),
+    ],
+)
+def test_any_object_is_served_with_the_line_that_its_error_suggests(load, forward, expected):
+    with pytest.raises(ScheddError, match="name the outputs") as caught:
+        load(module(forward))
+    pasted = tomllib.loads(str(caught.value).partition("for example ")[2])
+    x = random((1, 4))
+    assert_same(bound(load(module(forward), **pasted))({"x": x}), expected(x), 1e-6)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_outputs_may_name_a_property(load, half):
+    made, x = module(lambda x: Detections(x)), np.float32([[1, 2, 3, 4]])
+    run = bound(load(made, outputs=("output.boxes.doubled",), half=half))
+    assert_same(run({"x": x}), {"output.boxes.doubled": 2 * x})
+    with pytest.raises(ScheddError, match=r"no 'output\.boxes\.tripled'"):
+        load(made, outputs=("output.boxes.tripled",))
+
+
+def test_a_coroutine_is_run_to_its_end_on_one_loop(load):
+    loop = functools.cache(asyncio.get_running_loop)
+
+    async def infer(x):
+        await asyncio.sleep(0)
+        assert loop() is asyncio.get_running_loop()
+        return x * 2
+
+    x = random((1, 4))
+    assert_same(bound(load(infer))({"x": x}), {"output": 2 * x})
+
+
 def test_results_may_come_and_go(load):
     def forward(x):
         return {"best": x.max(), "objects": [{"at": v} for v in x[0] if v > 0], "n": None}
@@ -216,6 +296,8 @@ def test_work_on_the_host_is_never_captured(load, made, inputs, why):
         (module(lambda x, y: x), {}, r"takes \(x, y\), but declare"),
         (nn.Linear(3, 1), {}, "^the model does not take x: .*cannot be multiplied"),
         (lambda x: None, {}, "returned nothing"),
+        (module(lambda x: x.to_sparse()), {}, "^output 'output' is sparse"),
+        (types.SimpleNamespace(predict=abs), {}, "such as `model.predict`"),
         (lambda x: {"a.b": x, "a": {"b": x}}, {}, "two of its results would be called 'a.b'"),
         (lambda x: x, {"half": True}, "half is not for <lambda>"),
         (policy_models.describing(), {"outputs": ("a",)}, "outputs is not for a generator"),

@@ -166,6 +166,10 @@ def is_open(value: object) -> bool:
     )
 
 
+def attribute_names(value: object) -> list[str]:
+    return [*(_dict_of(value) or ()), *_slots(value)]
+
+
 def _dict_of(value: object) -> dict[str, Any] | None:
     """A proxy's `__getattr__` may answer anything, or load a library, so it is not asked."""
     try:

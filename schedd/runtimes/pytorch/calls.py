@@ -1,5 +1,7 @@
 """Finds how to call what a factory made. Python code does not say, so trial runs have to show."""
 
+import asyncio
+import inspect
 import logging
 import re
 import traceback
@@ -60,6 +62,7 @@ class Call:
         self.keys: set[str] = set()  # which the code must not look for in vain in a first trial
         self.error: Exception | None = None
         self.has_worked = self.entered_script = False
+        self._runner = asyncio.Runner()  # it makes its loop when first used
 
     def run(self, inputs: dict[str, Any]) -> Any:
         if self.has_worked:
@@ -87,7 +90,8 @@ class Call:
             inputs = {name: self._own_copy(value) for name, value in inputs.items()}
         args, kwargs = self.layout.filled(inputs, table)
         try:
-            return self.entry.function(*args, **kwargs)
+            result = self.entry.function(*args, **kwargs)
+            return self._runner.run(result) if inspect.iscoroutine(result) else result
         except (RuntimeError, torch.jit.Error) as error:
             if "TorchScript interpreter" not in str(error):
                 raise

@@ -84,7 +84,7 @@ class Program:
 
     def named(self, result: Any) -> Results:
         if self._unchecked:  # only once, since a job may lack a result that others have
-            pick_outputs(leaves_of(result), self._source)
+            pick_outputs(leaves_of(result, self._source.outputs), self._source)
             self._unchecked = False
         return name_results(result, self._source.outputs)
 
@@ -97,7 +97,8 @@ class Program:
 
         def halved(tensors: Tensors) -> Tensors:
             floats = (n for n, t in tensors.items() if torch.is_tensor(t) and t.is_floating_point())
-            results = leaves_of(whole(tensors | {name: tensors[name].half() for name in floats}))
+            result = whole(tensors | {name: tensors[name].half() for name in floats})
+            results = leaves_of(result, self._source.outputs)
             known = (name for name in dtypes if torch.is_tensor(results.get(name)))
             return results | {name: results[name].to(dtypes[name]) for name in known}
 

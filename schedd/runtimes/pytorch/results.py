@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -13,17 +14,22 @@ import torch
 from schedd import toml_lines
 from schedd.errors import ScheddError
 from schedd.runtimes.declared import check_dtype
+from schedd.runtimes.pytorch.attributes import MISSING, attribute_names
 from schedd.runtimes.pytorch.device import dtype_of, to_host
-from schedd.tensors import STRING, Array, Arrays, TensorSpec, encode_text
+from schedd.tensors import STRING, Array, Arrays, TensorSpec, encode_text, is_within
 
 Result: TypeAlias = torch.Tensor | Array  # an array was made on the host
 Results: TypeAlias = dict[str, Result]
 _SCALARS = (int, float, str, np.generic)
 _SEQUENCES = (list, tuple, deque)
+_MOST_SUGGESTED = 12
 
 
-def leaves_of(result: Any) -> dict[str, Any]:
-    """All that it holds. A sequence at the top gives `output_0`, and a lone value `output`."""
+def leaves_of(result: Any, picked: Sequence[str] = ()) -> dict[str, Any]:
+    """All that it holds. A sequence at the top gives `output_0`, and a lone value `output`.
+
+    An object of any other class gives only those of its attributes that are `picked`.
+    """
     if isinstance(result, torch.Tensor):
         return {"output": result}
     parts = _fields(result)
@@ -31,7 +37,7 @@ def leaves_of(result: Any) -> dict[str, Any]:
     if parts is None and (several or isinstance(result, tuple)):
         parts = ((f"output_{index}", part) for index, part in enumerate(result))
     leaves: dict[str, Any] = {}
-    for name, leaf in _flatten([("output", result)] if parts is None else parts, ""):
+    for name, leaf in _flatten([("output", result)] if parts is None else parts, "", picked):
         if name in leaves:
             raise ScheddError(f"two of its results would be called {name!r}: rename one")
         leaves[name] = leaf
@@ -40,16 +46,16 @@ def leaves_of(result: Any) -> dict[str, Any]:
 
 def name_results(result: Any, picked: Sequence[str] = ()) -> Results:
     """Those that are not None, and with `picked` only those in it or under a name in it."""
-    leaves = leaves_of(result)
+    leaves = leaves_of(result, picked)
     if picked:
-        leaves = {n: v for p in picked for n, v in leaves.items() if f"{n}.".startswith(f"{p}.")}
+        leaves = {n: v for p in picked for n, v in leaves.items() if is_within(n, p)}
     results = {n: _as_result(n, leaf) for n, leaf in leaves.items() if leaf is not None}
     sendable = {name: each for name, each in results.items() if each is not None}
     for name in (name for name in results if name not in sendable):
         where = "" if name == "output" else f" as {name!r}"
         way_out = "return tensors, arrays, numbers or text, in any dicts, lists or dataclasses"
-        if sendable:
-            line = toml_lines.line(["outputs"], list(sendable))
+        if names := list(sendable) or list(_tensors_in(name, leaves[name]))[:_MOST_SUGGESTED]:
+            line = toml_lines.line(["outputs"], names)
             way_out = f"name the outputs that you need, for example {line}"
         raise ScheddError(f"it returns a {type(leaves[name]).__name__}{where}: {way_out}")
     return sendable
@@ -59,6 +65,8 @@ def specs_of(results: Results) -> dict[str, TensorSpec]:
     specs = {}
     for name, result in results.items():
         if isinstance(result, torch.Tensor):
+            if result.layout is not torch.strided or result.is_nested:
+                raise ScheddError(f"output {name!r} is sparse or nested: return a dense tensor")
             # NumPy has no bfloat16, and float32 holds every such value exactly.
             dtype = "float32" if result.dtype is torch.bfloat16 else dtype_of(result)
         else:
@@ -81,19 +89,40 @@ def is_number(result: object) -> bool:
     return isinstance(result, np.ndarray) and not result.shape and result.dtype.kind in "fi"
 
 
-def _flatten(parts: Iterable[tuple[Any, Any]], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flatten(
+    parts: Iterable[tuple[Any, Any]], prefix: str, picked: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
     for key, value in parts:
-        name = f"{prefix}{key}"
+        name = f"{prefix}{key.value if isinstance(key, enum.Enum) else key}"
         if isinstance(value, torch.Tensor | np.ndarray):
             yield name, value
         elif (fields := _fields(value)) is not None:
-            yield from _flatten(fields, f"{name}.")
+            yield from _flatten(fields, f"{name}.", picked)
+        elif attributes := _picked_attributes(value, f"{name}.", picked):
+            yield from _flatten(attributes.items(), f"{name}.", picked)
         elif not isinstance(value, _SEQUENCES):
-            yield name, value
+            yield name, value.value if isinstance(value, enum.Enum) else value
         elif (array := _as_one_array(value)) is not None:
             yield name, array
         else:
-            yield from _flatten(enumerate(value), f"{name}.")
+            yield from _flatten(enumerate(value), f"{name}.", picked)
+
+
+def _picked_attributes(value: Any, prefix: str, picked: Sequence[str]) -> dict[str, Any]:
+    keys = (
+        name.removeprefix(prefix).partition(".")[0] for name in picked if name.startswith(prefix)
+    )
+    found = {key: getattr(value, key, MISSING) for key in dict.fromkeys(keys)}
+    return {key: each for key, each in found.items() if each is not MISSING}
+
+
+def _tensors_in(name: str, value: Any, depth: int = 2) -> Iterator[str]:
+    """The public attributes that `outputs` could pick, and theirs."""
+    for key in (key for key in attribute_names(value) if not key.startswith("_")):
+        if isinstance(each := getattr(value, key, None), (torch.Tensor, np.ndarray, *_SCALARS)):
+            yield f"{name}.{key}"
+        elif depth > 1:
+            yield from _tensors_in(f"{name}.{key}", each, depth - 1)
 
 
 def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -126,7 +155,10 @@ def _as_result(name: str, leaf: Any) -> Result | None:
     """None if it cannot be sent. An array is copied, since the model may write to it again."""
     if isinstance(leaf, torch.Tensor):
         return leaf.detach() if leaf.requires_grad else leaf
-    if not (isinstance(leaf, _SCALARS) or hasattr(leaf, "__array__")):
+    if type(leaf) in (bytes, bytearray):
+        return np.frombuffer(leaf, np.uint8).copy()
+    is_array = hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__")  # as Pillow has
+    if not (isinstance(leaf, _SCALARS) or is_array):
         return None
     array = np.array(leaf, object if isinstance(leaf, str) else None, order="C")
     if array.dtype.kind not in "OUT":

@@ -67,7 +67,7 @@ def call_factory(source: Source) -> Any:
         what = "a class" if isinstance(made, type) else type(made).__name__
         raise ScheddError(
             "the factory must return a torch.nn.Module with a forward(), another callable or an "
-            f"object with infer(), not {what}"
+            f"object with infer(), not {what}: return the one to call, such as `model.predict`"
         )
     return made
 
