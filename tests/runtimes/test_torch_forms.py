@@ -186,6 +186,27 @@ def test_pictures_bytes_and_enums_are_results_too(load):
     assert_same(bound(load(infer))({"x": x}), expected)
 
 
+def test_arrays_are_sent_in_the_usual_spelling_of_their_types(load):
+    def infer(x):
+        return {"big": x.astype(">f4"), "id": 2**64 - 1, "names": np.array(["é".encode(), b"b"])}
+
+    x = random((1, 4))
+    result = dict(bound(load(infer))({"x": x}))
+    assert decode_text(result.pop("names")).tolist() == ["é", "b"]
+    assert_same(result, {"big": x, "id": np.uint64(2**64 - 1)})
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_module_may_have_a_to_of_its_own(load, weights):
+    class Own(nn.Dropout):
+        def to(self, device):
+            assert not weights, "it is quantised"
+
+    made, x = Own(), random((1, 4))
+    made.scale = nn.Parameter(torch.ones(1)) if weights else None
+    assert_same(bound(load(made))({"x": x}), {"output": x})
+
+
 class Verdict(pydantic.BaseModel):
     score: float
 
@@ -297,6 +318,7 @@ def test_work_on_the_host_is_never_captured(load, made, inputs, why):
         (nn.Linear(3, 1), {}, "^the model does not take x: .*cannot be multiplied"),
         (lambda x: None, {}, "returned nothing"),
         (module(lambda x: x.to_sparse()), {}, "^output 'output' is sparse"),
+        (lambda x: np.array([b"\xfe"]), {}, "^output 'output': 'utf-8' codec can't"),
         (types.SimpleNamespace(predict=abs), {}, "such as `model.predict`"),
         (lambda x: {"a.b": x, "a": {"b": x}}, {}, "two of its results would be called 'a.b'"),
         (lambda x: x, {"half": True}, "half is not for <lambda>"),

@@ -160,10 +160,12 @@ def _as_result(name: str, leaf: Any) -> Result | None:
     is_array = hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__")  # as Pillow has
     if not (isinstance(leaf, _SCALARS) or is_array):
         return None
-    array = np.array(leaf, object if isinstance(leaf, str) else None, order="C")
-    if array.dtype.kind not in "OUT":
-        return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array
+    array = np.asarray(leaf, object if isinstance(leaf, str) else None)
+    if array.dtype.kind not in "OUTS":
+        # A dtype's name leaves out its byte order, and which of C's types it was.
+        dtype = array.dtype.name if array.dtype.kind in "iuf" else array.dtype
+        return array.astype(np.float32 if array.dtype.name == "bfloat16" else dtype, order="C")
     try:
-        return encode_text(array)
+        return encode_text(np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array)
     except ValueError as error:
         raise ScheddError(f"output {name!r}: {error}") from None

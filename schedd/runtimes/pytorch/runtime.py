@@ -1,6 +1,7 @@
 """PyTorch models: `python:module:factory`, `.pt2` files and TorchScript files."""
 
 import inspect
+import itertools
 import pkgutil
 import sys
 from pathlib import Path
@@ -88,7 +89,9 @@ def _from_python(
     if isinstance(made, torch.jit.ScriptModule):
         source.refuse("TorchScript", "compile")
     if isinstance(made, torch.nn.Module):
-        made.to(device, torch.float16 if streams and source.half else None).eval()
+        _place(made, device)
+        if streams and source.half:
+            made.half()
     elif streams:
         source.refuse("a generator function, whose weights schedd cannot reach", "half")
     if streams:
@@ -110,6 +113,14 @@ def _from_python(
         return forward_model(call.entry.function, call.run, inputs, source, device)
 
     return first_that_works(made, inputs, device, serve)
+
+
+def _place(module: torch.nn.Module, device: torch.device) -> None:
+    """Libraries override `to`: TorchRL's takes one argument, and a quantised model's refuses."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    if {each.device.type for each in tensors} != {device.type}:
+        module.to(device)
+    module.eval()
 
 
 def _from_export(source: Source, device: torch.device) -> Model:
