@@ -154,6 +154,37 @@ def save_tiny_tagger(folder):
     return folder / "tagger"
 
 
+def save_tiny_zero_shot(folder, kind):
+    """It compares a picture with labels of up to 16 tokens, which are bytes."""
+    family = kind.removesuffix("Model").removesuffix("ForObjectDetection")
+    text = {**LAYERS, "num_hidden_layers": 1, "vocab_size": 257, "max_position_embeddings": 16}
+    text |= {"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": 256}
+    config = getattr(transformers, f"{family}Config")(
+        text_config=text, vision_config=dict(VISION), projection_dim=32
+    )
+    torch.manual_seed(0)
+    pictures = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    for part in (getattr(transformers, kind)(config), pictures, _tokenizer()):
+        part.save_pretrained(folder / kind)
+    return folder / kind
+
+
+def save_tiny_grounding_dino(folder):
+    """It scores 24 tokens, which are bytes, though its text encoder reads more."""
+    backbone = transformers.SwinConfig(
+        embed_dim=16, depths=[1] * 4, num_heads=[1] * 4, out_indices=[2, 3, 4]
+    )
+    text = {**LAYERS, "model_type": "bert", "num_hidden_layers": 1, "vocab_size": 257}
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 10}
+    config = transformers.GroundingDinoConfig(
+        backbone_config=backbone, text_config=text, max_text_len=24, **sizes
+    )
+    torch.manual_seed(0)
+    for part in (transformers.GroundingDinoForObjectDetection(config), _tokenizer()):
+        part.save_pretrained(folder / "dino")
+    return folder / "dino"
+
+
 class Direct:
     """A checkpoint, called as transformers' manual shows."""
 

@@ -361,6 +361,16 @@ def test_text_models_stream_or_get_a_length(init):
     assert shapes(gpt2) == {}
 
 
+@pytest.mark.parametrize("kind", ["CLIPModel", "SiglipModel", "OwlViTForObjectDetection"])
+def test_a_zero_shot_model_takes_a_picture_and_labels(init, kind):
+    from tests.checkpoints import save_tiny_zero_shot
+
+    config, report = init(f"find=hf:{save_tiny_zero_shot(Path.cwd(), kind).name}")
+    workload = config.workloads["find"]
+    assert shapes(workload) == {"pixel_values": "float32[1, 3, 32, 32]", "text": "string[4]"}
+    assert (workload.image.mean, guessed(report)) == ([0.5] * 3, ["sizes.labels"])
+
+
 def test_the_environment_names_the_addresses(init, colours):
     init(colours)
     written = tomllib.loads(Path("schedd.toml").read_text())

@@ -293,6 +293,43 @@ def test_several_pairs_of_texts_are_padded_as_the_tokenizer_pads_them(tmp_path):
         load(checkpoint, inputs={"text": texts.with_shape((1, 2))})
 
 
+@pytest.mark.parametrize(
+    ("kind", "padding", "scores"),
+    [
+        ("CLIPModel", {"padding": True}, "logits_per_image"),
+        ("SiglipModel", {"padding": "max_length", "max_length": 16}, "logits_per_image"),
+        ("OwlViTForObjectDetection", {"padding": True}, "logits"),
+    ],
+)
+def test_labels_are_padded_as_their_model_expects(tmp_path, kind, padding, scores):
+    checkpoint, labels = checkpoints.save_tiny_zero_shot(tmp_path, kind), ["a cup", "the door"]
+    pixels, direct = torch.rand(1, 3, 32, 32), Direct(checkpoint)
+    tokens = direct.tokenizer(labels, **padding, return_tensors="pt")
+    with torch.inference_mode():
+        expected = direct.model(**tokens, pixel_values=pixels)[scores]
+    picture = TensorSpec("float32", (1, 3, 32, 32))
+    model = load(
+        checkpoint, inputs={"pixel_values": picture, "text": TensorSpec("string", (2,), 9)}
+    )
+    result = model.call({"pixel_values": pixels.numpy(), "text": encode_text(labels, 9)})
+    np.testing.assert_array_equal(result[scores], expected)
+    with pytest.raises(ScheddError, match="have `schedd init` declare its inputs"):
+        load(checkpoint)
+
+
+def test_a_detector_takes_no_more_tokens_than_it_scores(tmp_path):
+    checkpoint, pixels = checkpoints.save_tiny_grounding_dino(tmp_path), torch.rand(1, 3, 128, 128)
+    picture, direct = TensorSpec("float32", (1, 3, 128, 128)), Direct(checkpoint)
+    model = load(checkpoint, inputs={"pixel_values": picture, "text": TensorSpec("string", (), 40)})
+    with torch.inference_mode():
+        tokens = direct.tokenizer("a cup", return_tensors="pt")
+        expected = direct.model(**tokens, pixel_values=pixels).pred_boxes
+    result = model.call({"pixel_values": pixels.numpy(), "text": encode_text("a cup", 40)})
+    np.testing.assert_allclose(result["pred_boxes"], expected, atol=1e-6)
+    with pytest.raises(BadInput, match="1 to 24 tokens; got 25"):
+        model.call({"pixel_values": pixels.numpy(), "text": encode_text("x" * 25, 40)})
+
+
 def test_outputs_picks_from_a_forward_pass(tmp_path):
     checkpoint, inputs = save_tiny_bert(tmp_path), {"input_ids": TensorSpec("int64", (1, 5))}
     picked = load(checkpoint, inputs=inputs, outputs=("pooler_output", "hidden_states.1"))

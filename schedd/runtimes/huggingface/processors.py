@@ -13,7 +13,10 @@ _OTHERWISE = "save one there, or declare inputs for one forward pass"
 
 
 def tokenizer_of(name: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise lacking(error) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it makes up when files are missing
         raise ScheddError(f"{name} has no tokenizer: {_OTHERWISE}")
     return tokenizer

@@ -20,7 +20,12 @@ from schedd.runtimes.huggingface.processors import (
 from schedd.runtimes.huggingface.prompts import PicturePrompts, TextPrompts
 from schedd.runtimes.huggingface.speech import Recogniser, Whisper
 from schedd.runtimes.huggingface.text import TextGenerator
-from schedd.runtimes.huggingface.tokens import ONE_TEXT, Tokenizing, reads_only_tokens
+from schedd.runtimes.huggingface.tokens import (
+    ONE_TEXT,
+    Tokenizing,
+    reads_only_tokens,
+    reads_picture_and_tokens,
+)
 from schedd.runtimes.pytorch.device import prepare
 from schedd.runtimes.pytorch.model import Tensors, forward_model
 from schedd.tensors import Specs, TensorSpec
@@ -125,6 +130,8 @@ def _architecture(config: Any) -> str:
 
 
 def _image_input(model: Any) -> Specs:
+    if reads_picture_and_tokens(model):
+        raise ScheddError("it takes a picture and text: have `schedd init` declare its inputs")
     size = getattr(model.config, "image_size", None)
     name = model.main_input_name
     if name == "pixel_values" and isinstance(size, int):

@@ -1,6 +1,7 @@
 """Text for one forward pass, as a classifier, a tagger or an embedding model takes it."""
 
 import bisect
+import inspect
 import math
 from typing import Any
 
@@ -17,6 +18,11 @@ def reads_only_tokens(model: Any) -> bool:
     return model.main_input_name == "input_ids" and not hasattr(model.config, "vision_config")
 
 
+def reads_picture_and_tokens(model: Any) -> bool:
+    """As CLIP and open-vocabulary detectors do."""
+    return {"pixel_values", "input_ids"} <= inspect.signature(model.forward).parameters.keys()
+
+
 class Tokenizing:
     def __init__(self, checkpoint: str, model: Any, inputs: Specs) -> None:
         self._texts = {name: spec for name, spec in inputs.items() if spec.is_text}
@@ -29,7 +35,11 @@ class Tokenizing:
             raise ScheddError("inputs.text: give it one dimension, or none")
         self._tokenizer, self._model = tokenizer_of(checkpoint), model
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
-        self._most = min(self._tokenizer.model_max_length, positions)
+        scored = getattr(model.config, "max_text_len", math.inf)  # by Grounding DINO and its kin
+        self._most = min(self._tokenizer.model_max_length, positions, scored)
+        self._padding: dict[str, Any] = {"padding": self._tokenizer.pad_token is not None}
+        if "siglip" in model.config.model_type:  # it reads its last position, as it was trained to
+            self._padding = {"padding": "max_length", "max_length": self._most}
 
     def longest(self) -> dict[str, str]:
         """Texts of as many tokens as a job can give. Each of their bytes is one."""
@@ -48,7 +58,7 @@ class Tokenizing:
         tokenizer = self._tokenizer
         tokens = tokenizer(
             **{name: inputs[name] for name in self._texts},
-            padding=tokenizer.pad_token is not None,
+            **self._padding,
             return_offsets_mapping=tokenizer.is_fast,
             return_tensors="pt",
             verbose=False,
