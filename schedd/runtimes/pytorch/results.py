@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -98,7 +99,7 @@ def _flatten(
             yield name, value
         elif (fields := _fields(value)) is not None:
             yield from _flatten(fields, f"{name}.", picked)
-        elif attributes := _picked_attributes(value, f"{name}.", picked):
+        elif picked and (attributes := _picked_attributes(value, f"{name}.", picked)):
             yield from _flatten(attributes.items(), f"{name}.", picked)
         elif not isinstance(value, _SEQUENCES):
             yield name, value.value if isinstance(value, enum.Enum) else value
@@ -162,10 +163,16 @@ def _as_result(name: str, leaf: Any) -> Result | None:
         return None
     array = np.asarray(leaf, object if isinstance(leaf, str) else None)
     if array.dtype.kind not in "OUTS":
-        # A dtype's name leaves out its byte order, and which of C's types it was.
-        dtype = array.dtype.name if array.dtype.kind in "iuf" else array.dtype
-        return array.astype(np.float32 if array.dtype.name == "bfloat16" else dtype, order="C")
+        return array.astype(_sent_as(array.dtype), order="C")
     try:
         return encode_text(np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array)
     except ValueError as error:
         raise ScheddError(f"output {name!r}: {error}") from None
+
+
+@functools.cache  # NumPy works out a dtype's name anew each time, which costs more than the copy
+def _sent_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.name == "bfloat16":
+        return np.dtype(np.float32)
+    # Its name leaves out its byte order, and which of C's types it was.
+    return np.dtype(dtype.name) if dtype.kind in "iuf" else dtype
