@@ -11,7 +11,7 @@ from schedd.cli.inspection.preprocessor import image_table, input_size, scales_a
 from schedd.devices import DeviceRecord
 from schedd.errors import ScheddError
 from schedd.runtimes.base import Source
-from schedd.runtimes.huggingface.processors import lacking, tokenizer_of
+from schedd.runtimes.huggingface.processors import naming_missing_packages, tokenizer_of
 from schedd.runtimes.huggingface.runtime import checkpoint_of, has_task, processors_of, read_config
 from schedd.runtimes.huggingface.tokens import ONE_TEXT, reads_only_tokens, reads_picture_and_tokens
 from schedd.tensors import STRING, TensorSpec
@@ -53,11 +53,8 @@ def without_weights(source: Source) -> Any:
     transformers.logging.set_verbosity_error()
     config = read_config(checkpoint_of(source))
     architecture = getattr(transformers, (config.architectures or [""])[0], None)
-    try:
-        with torch.device("meta"):
-            return (architecture or transformers.AutoModel.from_config)(config)
-    except ImportError as error:
-        raise lacking(error) from None
+    with naming_missing_packages(), torch.device("meta"):
+        return (architecture or transformers.AutoModel.from_config)(config)
 
 
 def _picture(config: Any, processor: Any) -> Draft:

@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer and processors, as far as they do without torchvision."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
@@ -13,10 +15,8 @@ _OTHERWISE = "save one there, or declare inputs for one forward pass"
 
 
 def tokenizer_of(name: str) -> Any:
-    try:
+    with naming_missing_packages():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except ImportError as error:
-        raise lacking(error) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it makes up when files are missing
         raise ScheddError(f"{name} has no tokenizer: {_OTHERWISE}")
     return tokenizer
@@ -32,7 +32,7 @@ def picture_processor_of(name: str, config: Any, tokenizer: Any) -> Any:
     images = _part(AutoImageProcessor, name, "image processor")
     if type(config) not in PROCESSOR_MAPPING:
         return images
-    try:
+    with naming_missing_packages():
         whole = PROCESSOR_MAPPING[type(config)]
         if whole.get_attributes() != ["image_processor", "tokenizer", "video_processor"]:
             return whole.from_pretrained(name, trust_remote_code=False)
@@ -47,19 +47,20 @@ def picture_processor_of(name: str, config: Any, tokenizer: Any) -> Any:
         settings |= {"image_processor": images, "tokenizer": tokenizer, "video_processor": None}
         taken = inspect.signature(whole).parameters
         return ForStills(**{key: value for key, value in settings.items() if key in taken})
-    except ImportError as error:
-        raise lacking(error) from None
 
 
-def lacking(error: ImportError) -> ScheddError:
+@contextlib.contextmanager
+def naming_missing_packages() -> Iterator[None]:
     """transformers names the package to install, over several lines."""
-    return ScheddError(" ".join(str(error).split()))
+    try:
+        yield
+    except ImportError as error:
+        raise ScheddError(" ".join(str(error).split())) from None
 
 
 def _part(loader: Any, name: str, what: str) -> Any:
     try:
-        return loader.from_pretrained(name, trust_remote_code=False)
-    except ImportError as error:
-        raise lacking(error) from None
+        with naming_missing_packages():
+            return loader.from_pretrained(name, trust_remote_code=False)
     except OSError:
         raise ScheddError(f"{name} has no {what}: {_OTHERWISE}") from None
