@@ -148,10 +148,7 @@ def save_tiny_tagger(folder):
     config = transformers.BertConfig(
         **LAYERS, num_hidden_layers=1, vocab_size=257, max_position_embeddings=48, num_labels=3
     )
-    torch.manual_seed(0)
-    for part in (transformers.BertForTokenClassification(config), _tokenizer()):
-        part.save_pretrained(folder / "tagger")
-    return folder / "tagger"
+    return _save(folder, "BertForTokenClassification", config, _tokenizer())
 
 
 def save_tiny_zero_shot(folder, kind):
@@ -162,11 +159,8 @@ def save_tiny_zero_shot(folder, kind):
     config = getattr(transformers, f"{family}Config")(
         text_config=text, vision_config=dict(VISION), projection_dim=32
     )
-    torch.manual_seed(0)
     pictures = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
-    for part in (getattr(transformers, kind)(config), pictures, _tokenizer()):
-        part.save_pretrained(folder / kind)
-    return folder / kind
+    return _save(folder, kind, config, pictures, _tokenizer())
 
 
 def save_tiny_grounding_dino(folder):
@@ -179,10 +173,7 @@ def save_tiny_grounding_dino(folder):
     config = transformers.GroundingDinoConfig(
         backbone_config=backbone, text_config=text, max_text_len=24, **sizes
     )
-    torch.manual_seed(0)
-    for part in (transformers.GroundingDinoForObjectDetection(config), _tokenizer()):
-        part.save_pretrained(folder / "dino")
-    return folder / "dino"
+    return _save(folder, "GroundingDinoForObjectDetection", config, _tokenizer())
 
 
 class Direct:
