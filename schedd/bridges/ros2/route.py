@@ -131,10 +131,10 @@ class RunningRoute:
         return Header(stamp=self._clock.now().to_msg())
 
     def _fail(self, reason: str, detail: str) -> None:
-        with self._lock:
-            self._health.failed(str(reason), detail, time.monotonic())
         if reason != Reason.INACTIVE:
             self._warn(reason, f"{reason}: {detail}", every_s=_LOG_EVERY_S)
+        with self._lock:
+            self._health.failed(str(reason), detail, time.monotonic())
 
     def _warn(self, kind: str, text: str, every_s: float) -> None:
         kind, now_s = kind[:30], time.monotonic()  # what follows may hold a changing number

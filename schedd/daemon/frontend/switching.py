@@ -50,16 +50,16 @@ class ModeRequests:
                 changed = await switch(name)
             except ScheddError as error:
                 self.problem = str(error)
+                refusal = Failure("refused", Reason.BAD_INPUT, self.problem)
+                self._record(topic, refusal)  # whoever sees it in the status finds it in the log
+                reply = refusal.encode()
             else:
                 self.switches, self.problem = self.switches + changed, None
+                reply = msgspec.json.encode(modes.InForce("ok", name, self.switches))
             if (self.switches, self.problem) != before:
                 await self._yield_to_critical_jobs()
                 self._on_change()
-            if self.problem:
-                self._refuse(topic, Failure("refused", Reason.BAD_INPUT, self.problem), publish)
-            else:
-                in_force = modes.InForce("ok", name, self.switches)
-                _reply(topic, msgspec.json.encode(in_force), publish)
+            _reply(topic, reply, publish)
 
     async def _yield_to_critical_jobs(self) -> None:
         await asyncio.sleep(0)
@@ -67,12 +67,16 @@ class ModeRequests:
             await asyncio.sleep(_QUIET_S)
 
     def _refuse(self, topic: str, refusal: Failure, publish: Publish) -> None:
+        self._record(topic, refusal)
         _reply(topic, refusal.encode(), publish)
+
+    def _record(self, topic: str, refusal: Failure) -> None:
+        """Logs and counts a refusal that no reply will carry."""
         if not modes.reply_topic(topic):
-            self._handler.ignore("mode")
             if refusal != self._logged:  # a sender that repeats itself must not fill the log
                 self._logged = refusal
                 log.warning("not switching modes: %s", refusal.detail)
+            self._handler.ignore("mode")
 
 
 def _reply(topic: str, payload: bytes, publish: Publish) -> None:

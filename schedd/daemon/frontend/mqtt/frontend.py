@@ -176,8 +176,8 @@ class MqttFrontend:
     def _from_relay(self, label: str, size: int) -> RequestContext | None:
         kind = label[0]
         if kind == kinds.RETAINED:
-            self._handler.ignore("retained")
             log.warning("not running the retained request at %r: clear it", label[1:])
+            self._handler.ignore("retained")
             return None
         if kind == kinds.MEMBER_LOST:
             asyncio.get_running_loop().call_later(pools.CONFIRM_AFTER_S, self._confirm_pending)
