@@ -13,10 +13,12 @@ from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from schedd.system.host import has_cores_to_spare
+
 # The loop sleeps until a coarse timer, polls just before an exact one, and never sleeps before one
 # that is "poll".
 Mode: TypeAlias = Literal["coarse", "exact", "poll"]
-_WAKING_NS = (100e3, 1500e3)
+_LEAST_WAKING_NS, _MOST_WAKING_NS = 100e3, 1500e3
 _WAKING_FADES = 0.99  # with each timer that was slept for
 _libc = ctypes.CDLL(None)  # `os` has timerfd only from Python 3.13
 _ABSOLUTE = 1
@@ -52,7 +54,9 @@ class LoopClock:
     def __init__(self) -> None:
         self._timers: list[_Timer] = []
         self._numbers = itertools.count()
-        self._waking_ns, self._sleeping_until_ns = _WAKING_NS[0], 0.0
+        self._waking_ns, self._sleeping_until_ns = _LEAST_WAKING_NS, 0.0
+        # With few cores it wakes late because they are busy, and polling would make that worse.
+        self._most_waking_ns = _MOST_WAKING_NS if has_cores_to_spare() else _LEAST_WAKING_NS
         self._descriptor = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
         self._armed_ns, self._will_arm = 0, False
         self._loop = asyncio.get_running_loop()
@@ -101,8 +105,8 @@ class LoopClock:
     def _fire(self) -> None:
         now = time.monotonic_ns()
         if self._sleeping_until_ns:  # a machine that idles wakes slowly
-            (least, most), late_ns = _WAKING_NS, now - self._sleeping_until_ns
-            self._waking_ns = min(max(least, late_ns, self._waking_ns * _WAKING_FADES), most)
+            late_ns, faded_ns = now - self._sleeping_until_ns, self._waking_ns * _WAKING_FADES
+            self._waking_ns = min(max(_LEAST_WAKING_NS, late_ns, faded_ns), self._most_waking_ns)
             self._sleeping_until_ns = 0
         for timer in list(itertools.takewhile(lambda each: each.wake_ns <= now, self._timers)):
             if timer.at_ns <= now and self._remove(timer):
