@@ -26,6 +26,7 @@ KEEPALIVE_S = 5
 PROTOCOL_LIMIT = 268_435_455
 LOST = "the connection was lost"
 _FLUSH_S = 1
+_NEVER_SUBSCRIBED = "schedd"
 _CONNACK = 0  # its key among the awaited acknowledgements: no packet has this id
 
 
@@ -129,11 +130,22 @@ class MqttSession:
         """Returns once the connection is lost. It calls back if one that was in doubt is not."""
         self._tended = time.monotonic()
         while not self._ended.done():
-            await asyncio.wait([self._ended], timeout=1)
-            self._drive(self._paho.loop_misc)
-            was_in_doubt, self._tended = self.is_in_doubt, time.monotonic()
-            if was_in_doubt and not self._ended.done():
+            if not self.is_in_doubt:
+                self._tended = time.monotonic()
+                await asyncio.wait([self._ended], timeout=1)
+            elif await self._is_answered():
                 on_certain()
+            self._drive(self._paho.loop_misc)
+
+    async def _is_answered(self) -> bool:
+        """A hang-up may lie behind unread messages. Paho has no hook for a ping's answer."""
+        asked = time.monotonic()
+        try:
+            await self.unsubscribe([_NEVER_SUBSCRIBED])
+        except ConnectionError:  # if the broker is silent, the keep-alive ends it
+            return False
+        self._tended = asked
+        return True
 
     async def subscribe(self, filters: Collection[str], qos: int) -> set[str]:
         """Gives those that the broker refused."""

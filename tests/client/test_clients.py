@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from paho.mqtt import publish
 from PIL import Image
 
 from schedd.client import BlockingClient, Client, JobFailed, JobRefused, Unavailable, session
@@ -333,13 +334,20 @@ async def test_a_client_polls_for_a_short_job_only_on_the_same_machine(daemon, u
     assert not Client("mqtt://broker.invalid")._session.transport.is_local  # it never connects
 
 
+@pytest.mark.parametrize("unread", [0, 20])
 @pytest.mark.parametrize("hung_up", [False, True])
-async def test_a_job_is_not_lost_after_the_loop_was_blocked_for_long(daemon, monkeypatch, hung_up):
+async def test_a_job_is_not_lost_after_the_loop_was_blocked_for_long(
+    daemon, mosquitto, monkeypatch, hung_up, unread
+):
     monkeypatch.setattr(mqtt_session, "KEEPALIVE_S", 3)
     async with connect(daemon) as client:
-        if hung_up:  # as a broker does that hears no ping
-            client._session.transport._connection.socket.shutdown(socket.SHUT_RDWR)
-        time.sleep(1.6)
+        stale = (f"schedd/{daemon.node}/results/double/{client.name}/old/json", b"{}")
+        if unread:  # the end of the connection lies behind these
+            publish.multiple([stale] * unread, "127.0.0.1", mosquitto.port)
+        time.sleep(0.8)
+        if hung_up:  # so the broker hangs up, as it does when it hears no ping
+            client._session.transport._connection.socket.shutdown(socket.SHUT_WR)
+        time.sleep(0.8)
         assert value(await client.infer("double", x=full(1))) == 2
 
 

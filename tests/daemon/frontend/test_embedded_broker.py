@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,10 @@ import pytest
 from schedd.daemon.frontend.broker.amqtt_process import MAX_RETAINED, MAX_SUBSCRIPTIONS
 from schedd.daemon.frontend.broker.connections import MAX_CONNECTIONS
 from schedd.system.descriptors import lift_descriptor_limit
-from schedd.transport import access
+from schedd.transport import access, mqtt_session
 from schedd.transport.addresses import Address, broker_address
 from schedd.trials.daemon import free_port
-from tests.support import child_running, eventually, external, serving
+from tests.support import child_running, connect, eventually, external, serving
 
 MIB = 1 << 20
 CONNECT, CONNACK, PUBLISH, SUBSCRIBE, SUBACK, PING, PONG, DISCONNECT = 1, 2, 3, 8, 9, 12, 13, 14
@@ -327,3 +328,12 @@ def test_a_clients_subscriptions_are_bounded(broker):
         codes = greedy.subscribe(*map(str, range(MAX_SUBSCRIPTIONS + 1)))
         assert codes == [0] * MAX_SUBSCRIPTIONS + [0x80]
         assert other.subscribe("t") == [0]
+
+
+async def test_a_client_goes_on_after_its_loop_was_blocked_for_long(monkeypatch):
+    monkeypatch.setattr(mqtt_session, "KEEPALIVE_S", 3)
+    with serving(None, {"holder": external(10)}) as daemon:
+        async with connect(daemon) as client:
+            time.sleep(1.6)
+            async with client.hold("holder") as grant:
+                assert grant.hold_ms == 10
