@@ -506,6 +506,8 @@ class Scheduler:
             is_worth_it = not source.rings and self._now < source.preempt_ns - _WARMING_NS
             if is_worth_it and not any(workload.critical for workload in self._queue.active):
                 self._actions.append(e.WarmCaches())
+                if source.via_broker:
+                    self._actions.append(e.WarmBroker())
         elif event.stage == "preempt":
             self._preempt_for(source)
         else:

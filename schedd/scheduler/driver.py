@@ -23,6 +23,7 @@ class Driver:
     ) -> None:
         self.clock = clock
         self.warm_caches: Callable[[], object] = lambda: None
+        self.warm_broker: Callable[[], None] = lambda: None
         self._scheduler = Scheduler(journal_entries)
         self.journal, self.serves_critical = (
             self._scheduler.journal,
@@ -44,6 +45,7 @@ class Driver:
             e.Prewake: lambda a: a.executor.prewake(a.spin_at_ns, a.until_ns),
             e.CancelPrewake: lambda a: a.executor.cancel_prewake(),
             e.WarmCaches: lambda _: self.warm_caches(),
+            e.WarmBroker: lambda _: self.warm_broker(),
             e.Reply: self._reply,
             e.SendPart: lambda a: a.job.send_part and a.job.send_part(a.payload),
             e.RecordPreemption: lambda a: on_preemption(a.workload.name, a.lost_s),

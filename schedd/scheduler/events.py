@@ -222,6 +222,10 @@ class WarmCaches(Action):
     pass
 
 
+class WarmBroker(Action):
+    pass
+
+
 class Reply(Action):
     workload: Workload
     job: Job

@@ -34,6 +34,7 @@ class Source:
     period: PeriodEstimator | None  # None for a job whose header has been seen
     misses: int = 0
     rings: bool = False  # its jobs come by a doorbell, with the daemon off their path
+    via_broker: bool = False
     preempt_ns: float = 0
     spin_ns: float | None = None  # by when the background will have stopped
     until_ns: float = 0
@@ -82,6 +83,7 @@ class Predictor:
             workload, PeriodEstimator(1e9 / config.rate_hz)
         )
         sources[client], source.misses, source.rings = source, 0, bool(job.doorbell)
+        source.via_broker = job.connection is None
         workload.counters.predicted += source in self.expected
         actions = self.drop_header(workload) + self._settle(source)
         if len(sources) > config.sources:

@@ -116,6 +116,11 @@ class MqttConnection:
         if self._session:
             self._session.publish(topic, payload, qos, retain, properties)
 
+    def warm(self) -> None:
+        """Just ahead of an urgent message, which would find the broker's caches cold."""
+        if self._session and self._broker.address.is_loopback:
+            self._session.ping()
+
     def _on_failure(self, error: OSError) -> None:
         problem = f"no connection to the broker at {self._broker.address}: {error}"
         is_new, self.problem = problem != self.problem, problem

@@ -171,6 +171,11 @@ class MqttSession:
         else:
             self._watch_writes()
 
+    def ping(self) -> None:
+        """Makes the broker answer, with nothing for an ACL to refuse or a subscriber to see."""
+        self._paho.unsubscribe(_NEVER_SUBSCRIBED)
+        self._drive(self._paho.loop_write)
+
     async def _ack(self, packet_id: int | None) -> Any:
         if packet_id is None:
             raise ConnectionError(LOST)

@@ -170,7 +170,7 @@ class World:
 
         self.clock.call_at(self.clock.now, note)
 
-    def send(self, name, client="a", then=None, sent=True, **options):
+    def send(self, name, client="a", then=None, sent=True, connection=None, **options):
         workload, now = self.workloads[name], self.clock.now
         job_id = JobId(name, client, str(len(self.sent)))
         self.sent.append(job_id)
@@ -183,7 +183,7 @@ class World:
                 self.clock.call_at(self.clock.now + MS * isinstance(outcome, Failure), then)
 
         ticket = Ticket(now, now, now + (workload.reservation.traits.deadline_ns or math.inf))
-        job = Job(job_id, ticket, Request(Options(**options)), respond)
+        job = Job(job_id, ticket, Request(Options(**options)), respond, connection=connection)
         if workload.critical and name in self.models and not options:
             job.doorbell, permit = client, self.models[name].permits.get(client)
             job.began_ns = began_ns = now if permit and now >= permit.due_ns else None

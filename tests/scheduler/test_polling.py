@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import dataclasses
+import select
 
 import pytest
 
 from schedd.daemon.cache_warmer import CacheWarmer
 from schedd.scheduler import events
 from schedd.scheduler.clock import LoopClock
+from schedd.transport.credentials import Credentials
+from schedd.transport.mqtt import MqttConnection
 from tests.planning import admitted, job
 from tests.scheduler.simulation import MS, World
+from tests.support import until
 
 
 async def test_a_pretend_job_goes_the_whole_way_and_leaves_nothing_open():
@@ -38,6 +42,35 @@ def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends
     world.run()
     assert quiet == [False, False, True, True, False, True, False]
     assert warmed[2] == pytest.approx(47.8, abs=0.01)
+
+
+@pytest.mark.parametrize("connection", [None, "socket"])
+def test_the_broker_is_warmed_only_for_jobs_that_come_through_it(connection):
+    world = World(admitted({"camera": job(1.7, 100)}), seconds=0.1)
+    driver, camera, caches, broker = world.driver, world.workloads["camera"], [], []
+    polling = dataclasses.replace(camera.model, may_busy_poll=True)
+    driver.post(events.Attached(camera, polling, camera.executor))
+    driver.warm_caches = lambda: caches.append(world.clock.now)
+    driver.warm_broker = lambda: broker.append(world.clock.now)
+    world.send_at(range(0, 60, 10), "camera", seed=0, connection=connection)
+    world.run()
+    assert caches
+    assert broker == ([] if connection else caches)
+
+
+async def test_a_warmed_broker_answers_and_its_connection_goes_on(mosquitto):
+    heard, broker = [], Credentials(mosquitto.url, None, None, None, None, None).broker()
+    connection = MqttConnection(
+        broker, "warmed", ["warmed"], lambda _, m: heard.append(m), lambda: None, qos=0
+    )
+    connection.start()
+    await until(lambda: connection.connected)
+    connection.warm()
+    assert select.select([connection.socket], [], [], 30)[0]
+    connection.publish("warmed", b"next")
+    await until(lambda: heard)
+    await connection.close()
+    assert [message.payload for message in heard] == [b"next"]
 
 
 @pytest.mark.parametrize("mode", ["coarse", "exact", "poll"])

@@ -39,6 +39,8 @@ class Frontends:
         self.modes = ModeRequests(self.handler, on_change)
         self._socket = UnixFrontend(config, self.handler, self.programs, self.modes.take)
         self._mqtt = MqttFrontend(config, self.handler, on_change, self.modes.take)
+        if not config.broker.embedded:
+            driver.warm_broker = self._mqtt.warm
 
     @property
     def problem(self) -> str | None:

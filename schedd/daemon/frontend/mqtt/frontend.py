@@ -74,6 +74,7 @@ class MqttFrontend:
             largest_packet=kinds.DIRECT_PACKET_BYTES,
             checks_logins=True,
         )
+        self.warm = self._direct.warm
         self._wanted: set[str] = set()  # the workloads that should take the direct path
         self._in_order: set[str] = set()  # those of them that may take no other
         self._dropped = 0
