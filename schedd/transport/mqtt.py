@@ -119,7 +119,7 @@ class MqttConnection:
     def warm(self) -> None:
         """Just ahead of an urgent message, which would find the broker's caches cold."""
         if self._session and self._broker.address.is_loopback:
-            self._session.ping()
+            self._session.warm()
 
     def _on_failure(self, error: OSError) -> None:
         problem = f"no connection to the broker at {self._broker.address}: {error}"

@@ -171,7 +171,7 @@ class MqttSession:
         else:
             self._watch_writes()
 
-    def ping(self) -> None:
+    def warm(self) -> None:
         """Makes the broker answer, with nothing for an ACL to refuse or a subscriber to see."""
         self._paho.unsubscribe(_NEVER_SUBSCRIBED)
         self._drive(self._paho.loop_write)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import select
 import socket
 
 import pytest
@@ -69,6 +70,16 @@ async def test_a_handler_may_publish_and_raise_without_losing_the_connection(mos
         connection.publish("echo", b"ping", qos=1)
         await until(lambda: heard == [b"ping", b"pong"])
         assert connection.socket is first
+
+
+async def test_a_warmed_broker_answers_and_its_connection_goes_on(mosquitto):
+    heard = []
+    async with connected(mosquitto, "warmed", lambda _, each: heard.append(each)) as connection:
+        connection.warm()
+        assert select.select([connection.socket], [], [], 30)[0]
+        connection.publish("warmed", b"next")
+        await until(lambda: heard)
+    assert [message.payload for message in heard] == [b"next"]
 
 
 async def test_the_back_off_doubles_to_a_limit_and_starts_again_after_a_connection(monkeypatch):

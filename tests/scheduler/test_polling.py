@@ -3,18 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
-import select
 
 import pytest
 
 from schedd.daemon.cache_warmer import CacheWarmer
 from schedd.scheduler import events
 from schedd.scheduler.clock import LoopClock
-from schedd.transport.credentials import Credentials
-from schedd.transport.mqtt import MqttConnection
 from tests.planning import admitted, job
 from tests.scheduler.simulation import MS, World
-from tests.support import until
 
 
 async def test_a_pretend_job_goes_the_whole_way_and_leaves_nothing_open():
@@ -56,21 +52,6 @@ def test_the_broker_is_warmed_only_for_jobs_that_come_through_it(connection):
     world.run()
     assert caches
     assert broker == ([] if connection else caches)
-
-
-async def test_a_warmed_broker_answers_and_its_connection_goes_on(mosquitto):
-    heard, broker = [], Credentials(mosquitto.url, None, None, None, None, None).broker()
-    connection = MqttConnection(
-        broker, "warmed", ["warmed"], lambda _, m: heard.append(m), lambda: None, qos=0
-    )
-    connection.start()
-    await until(lambda: connection.connected)
-    connection.warm()
-    assert select.select([connection.socket], [], [], 30)[0]
-    connection.publish("warmed", b"next")
-    await until(lambda: heard)
-    await connection.close()
-    assert [message.payload for message in heard] == [b"next"]
 
 
 @pytest.mark.parametrize("mode", ["coarse", "exact", "poll"])
