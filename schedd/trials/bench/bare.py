@@ -28,6 +28,10 @@ _TIMED_RUNS = 30
 class Bare(Sender, contextlib.AsyncExitStack):
     def __init__(self, on_gpu: bool) -> None:
         super().__init__()
+        if on_gpu and not torch.cuda.is_available():
+            raise ScheddError(
+                f"PyTorch {torch.__version__} cannot use the GPU: run `schedd doctor`"
+            )
         self._on_gpu, self._device = on_gpu, "cuda" if on_gpu else "cpu"
         self._models: dict[str, tuple[torch.nn.Module, WorkloadConfig]] = {}
         self._language: Any = None

@@ -18,6 +18,7 @@ import pynvml
 from schedd.config.schema import DeviceConfig
 from schedd.devices.nvml import optional
 from schedd.devices.partitions.layout import only_visible
+from schedd.devices.probe import ProbeFailed, describe_gpu
 from schedd.devices.readings import GpuReadings
 from schedd.errors import ScheddError
 from schedd.protocol.status import Status
@@ -132,6 +133,12 @@ def open_session(device_id: str, broker_url: str | None, path: Path) -> Iterator
 def _hardware(gpu_index: int | None) -> tuple[str, dict[str, Any]]:
     if gpu_index is None:
         return "the CPU, with small stand-ins for the models", {}
+    try:
+        describe_gpu(only_visible(gpu_index), measure=False)
+    except ProbeFailed as cause:
+        raise ScheddError(
+            f"no usable GPU ({cause}): run `schedd doctor`, or try it out with --device cpu"
+        ) from None
     with contextlib.closing(GpuReadings(gpu_index)) as gpu:
         name = gpu.read(pynvml.nvmlDeviceGetName)
         driver = optional(pynvml.nvmlSystemGetDriverVersion)

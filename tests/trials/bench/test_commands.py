@@ -51,6 +51,13 @@ def test_a_contender_fails_alone_and_the_report_can_be_made_again(tmp_path):
     assert "choose another --out" in refused.stderr
 
 
+def test_a_gpu_that_is_not_there_is_refused_before_anything_starts(tmp_path):
+    refused = schedd("bench", "--device", "cuda:99", "--out", tmp_path / "run")
+    (line,) = refused.stderr.splitlines()
+    assert refused.returncode == 1 and "no usable GPU" in line and "--device cpu" in line
+    assert not list(tmp_path.iterdir())
+
+
 def test_disb(tmp_path):
     status, found = bench(tmp_path, "disb --workloads A,REAL --seconds 0.5")
     assert status == 0

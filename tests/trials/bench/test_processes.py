@@ -74,3 +74,11 @@ def test_mps_is_quit_when_the_benchmark_is_killed(mps):
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == -9
     eventually(lambda: was_quit(mps))
+
+
+def test_a_pytorch_that_cannot_use_the_gpu_is_named_and_asked_no_more(capfd):
+    with Remote("schedd.trials.bench.bare:Bare", True, env={"CUDA_VISIBLE_DEVICES": ""}) as bare:
+        bare.tell("load", {})
+        with pytest.raises(ScheddError, match=r"PyTorch \S+ cannot use the GPU"):
+            bare.ask("replay_ms", "resnet", timeout_s=120)
+    assert "Traceback" not in capfd.readouterr().err
