@@ -518,7 +518,8 @@ class Scheduler:
         self.journal.append((self._now, "clear", source.workload.name))
         timer = self._predictor.expect(source)
         if not source.workload.running:  # else its last job still keeps the background off
-            self._replan()
+            self._dispatch()  # alone, so that the gates shut before the rest is worked out
+            self._actions.append(_REPLAN)
         self._actions += self._prewakes.wake(source, source.spin_ns, self._queue.active)
         self._actions += timer
 
