@@ -9,6 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from schedd.runtimes.base import Source, Target
+from schedd.worker.loading import load_model
 from tests import models, tutorial
 from tests.support import assert_same, connect, random, serving
 
@@ -80,6 +82,18 @@ async def test_inputs_that_are_read_on_the_cpu(mosquitto, tmp_path):
                 await assert_providers_answers(client, name, path)
             one, other = [await client.infer("noisy", x=np.ones(8, np.float32)) for _ in range(2)]
             assert (one["y"] != other["y"]).any()
+
+
+def test_an_input_that_is_an_output_too_comes_back_from_a_busy_gpu(tmp_path):
+    write(tmp_path / "model.onnx", ON_THE_HOST["passed_on"])
+    stream = torch.cuda.Stream()
+    model = load_model(Source("model.onnx", str(tmp_path)), Target(stream.cuda_stream, 1))
+    for value in range(1, 5):
+        x = np.full(8, value, np.float32)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # cycles
+        results = model.call({"x": x, "unused": np.zeros(2, np.float32)})
+        assert (results["x"] == x).all() and (results["y"] == -x).all()
 
 
 def vit():

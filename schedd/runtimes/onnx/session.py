@@ -42,7 +42,8 @@ class Session:
             )
         self.shapes: list[Specs] = []
         self.why_eager: str | None = None
-        passed_on = graph.inputs.keys() & graph.outputs  # no run writes these to their places
+        # No run writes these to their places.
+        self._passed_on = passed_on = graph.inputs.keys() & graph.outputs
         self.answers_on_host = bool(finding.by_values or passed_on)
         if finding.by_values:
             self.why_eager = f"its {finding.by_values} gives shapes that depend on values"
@@ -97,7 +98,9 @@ class Session:
         return None
 
     def call(self, inputs: Arrays) -> Arrays:
-        return run(self.runtime, self.graph.outputs, inputs)
+        # The CUDA provider reads an input back as an output without waiting for its upload.
+        passed_on = {name: inputs[name].copy() for name in self._passed_on}
+        return run(self.runtime, self.graph.outputs, inputs) | passed_on
 
     def shape_inputs(self, inputs: Specs) -> Arrays:
         """What stands in for the model's arithmetic on these shapes, if that was taken out."""
