@@ -387,6 +387,8 @@ class Scheduler:
             workload.runs.add(run_ns, was_paused=job.paused_ns(now) > 0)
         if chained:
             self._go_on_to(workload, chained, paused=paused)
+        if workload.critical:
+            self._predictor.expect_overdue(workload, now)
         self._regulator.follow(workload.buckets)
         self._queue.requeue(workload)
         self._replan()

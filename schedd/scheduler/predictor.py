@@ -35,7 +35,7 @@ class Source:
     misses: int = 0
     rings: bool = False  # its jobs come by a doorbell, with the daemon off their path
     via_broker: bool = False
-    preempt_ns: float = 0
+    preempt_ns: float = math.inf
     spin_ns: float | None = None  # by when the background will have stopped
     until_ns: float = 0
 
@@ -74,6 +74,12 @@ class Predictor:
         self.expected[source] = source.workload
         missed = Predicted(source, "missed")
         return [SetTimer(source, source.until_ns, missed, "exact" if source.period else "coarse")]
+
+    def expect_overdue(self, workload: Workload, now_ns: int) -> None:
+        """Ahead of a late timer, or the background would be resumed just as the next job comes."""
+        for source in self._sources.get(workload, {}).values():
+            if source.preempt_ns <= now_ns:
+                self.expected[source] = workload
 
     def on_job(self, workload: Workload, job: Job) -> list[Action]:
         client, arrived_ns = job.id.client, job.ticket.arrived_ns
@@ -140,6 +146,7 @@ class Predictor:
 
     def _settle(self, source: Source) -> list[Action]:
         self.expected.pop(source, None)
+        source.preempt_ns = math.inf
         return [CancelTimer(source)]
 
     def _blocking_ns(self, partition: str, now_ns: int) -> float:
