@@ -41,7 +41,7 @@ class _Doorbell:
     def __init__(self, page: Page, wake: socket.socket) -> None:
         self.page, self.wake = page, wake
         self.known: dict[int, _Known] = {}
-        self.passed = 0  # the bell, as it was when it was last taken or left to the daemon
+        self.taken = 0  # the bell, as it was when a job was last taken
 
 
 class Taken(NamedTuple):
@@ -116,14 +116,18 @@ class Doorbells:
             doorbell.page.words[POLLING] = polling
 
     def take(self) -> Taken | None:
-        """A job that has been rung, if the daemon allows it now. The daemon must get an answer."""
+        """A job that has been rung, if the daemon allows it now. The daemon must get an answer.
+
+        A ring stands until the daemon has heard it, since it may have come just before the arming.
+        """
         for row, doorbell in self.rows.items():
-            if (bell := doorbell.page.words[BELL]) != doorbell.passed:
-                doorbell.passed, (number, key) = bell, divmod(bell, KEYS)
+            if (bell := doorbell.page.words[BELL]) != doorbell.taken:
+                number, key = divmod(bell, KEYS)
                 words, now_ns = self._words, time.monotonic_ns()
                 known, terms = doorbell.known.get(key), words.terms(row)
                 allowed = number > terms.heard and now_ns >= terms.not_before_ns
                 if known and allowed and words.token.is_offered:
+                    doorbell.taken = bell
                     words.write_take(row, number, now_ns)
                     if REORDERS_STORES:
                         fence()

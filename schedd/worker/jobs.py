@@ -123,7 +123,9 @@ class JobLoop:
             if run:
                 likely_end = time.monotonic() + quickest.get((run.variant, run.pausable), 0)
                 taken = None
-        self._awake_until = time.monotonic() + self._lingers_s
+            # A control loop's next step may be due before the daemon has said to expect it.
+            lingers_s = _LINGER_S if this.spin else self._lingers_s
+            self._awake_until = time.monotonic() + lingers_s
 
     def _perform(self, run: Run, taken: Taken | None, likely_end: float) -> tuple[Done, int]:
         """With the time at which it ended."""

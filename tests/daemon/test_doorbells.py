@@ -181,6 +181,22 @@ def test_a_job_is_answered_while_the_daemon_is_stopped_and_then_counted_once(dae
     assert sorted(steps) == ["arrive", "due", "end", "ok", "start"]
 
 
+def test_a_ring_that_comes_before_the_arming_is_taken_after_it(daemon):
+    def is_done():
+        doorbell.wake.send(b"!")  # on the CPU the worker does not poll
+        return doorbell.is_done()
+
+    with local(daemon) as client:
+        prime(daemon, client, "mlp", x=X)
+        doorbell = doorbell_of(client, "mlp")
+        with frozen(daemon.process):
+            client.infer("mlp", x=X, timeout_s=20)
+            assert doorbell.ring({"x": X})  # with no job, so the daemon cannot be who runs it
+            time.sleep(0.2)
+            assert not is_done()
+        eventually(is_done)
+
+
 def test_a_client_may_do_without_doorbells(daemon):
     before = armed_jobs(daemon, "mlp")
     with local(daemon, doorbells=False) as client:
