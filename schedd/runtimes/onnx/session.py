@@ -100,7 +100,7 @@ class Session:
     def call(self, inputs: Arrays) -> Arrays:
         # The CUDA provider reads an input back as an output without waiting for its upload.
         passed_on = {name: inputs[name].copy() for name in self._passed_on}
-        return run(self.runtime, self.graph.outputs, inputs) | passed_on
+        return {**run(self.runtime, self.graph.outputs, inputs), **passed_on}
 
     def shape_inputs(self, inputs: Specs) -> Arrays:
         """What stands in for the model's arithmetic on these shapes, if that was taken out."""
