@@ -26,11 +26,17 @@ async def test_a_pretend_job_goes_the_whole_way_and_leaves_nothing_open():
         assert workload.counters.mispredicted == 0
 
 
-def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends():
+def with_polling_camera():
     world = World(admitted({"camera": job(1.7, 100)}), seconds=0.1)
-    driver, camera, quiet, warmed = world.driver, world.workloads["camera"], [], []
+    camera = world.workloads["camera"]
     polling = dataclasses.replace(camera.model, may_busy_poll=True)
-    driver.post(events.Attached(camera, polling, camera.executor))
+    world.driver.post(events.Attached(camera, polling, camera.executor))
+    return world
+
+
+def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends():
+    world = with_polling_camera()
+    driver, quiet, warmed = world.driver, [], []
     driver.warm_caches = lambda: warmed.append(world.clock.now / MS)
     world.send_at(range(0, 60, 10), "camera", seed=0)  # so that it rings no doorbell
     for at_ms in (45, 49.2, 49.4, 49.8, 50.5, 51.8, 52.1):
@@ -42,10 +48,8 @@ def test_background_messages_wait_only_just_before_a_critical_job_comes_and_ends
 
 @pytest.mark.parametrize("connection", [None, "socket"])
 def test_the_broker_is_warmed_only_for_jobs_that_come_through_it(connection):
-    world = World(admitted({"camera": job(1.7, 100)}), seconds=0.1)
-    driver, camera, caches, broker = world.driver, world.workloads["camera"], [], []
-    polling = dataclasses.replace(camera.model, may_busy_poll=True)
-    driver.post(events.Attached(camera, polling, camera.executor))
+    world = with_polling_camera()
+    driver, caches, broker = world.driver, [], []
     driver.warm_caches = lambda: caches.append(world.clock.now)
     driver.warm_broker = lambda: broker.append(world.clock.now)
     world.send_at(range(0, 60, 10), "camera", seed=0, connection=connection)

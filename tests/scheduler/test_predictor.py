@@ -87,12 +87,10 @@ def test_a_late_timer_lets_no_background_in_just_before_a_job():
     def call_at(at_ns, callback, mode=None):
         return on_time(at_ns + (0.2 * MS if mode else 0), callback)
 
-    heavy = job(50, profile={"blocking_ms": 0.2})
-    world = World(admitted({"loop": job(1.2, 500, 10), "heavy": heavy}), seconds=0.1)
+    world = beside_background(seconds=0.1, camera=job(1.2, 500, 10))
     on_time, world.clock.call_at = world.clock.call_at, call_at
-    world.keep_busy("heavy")
-    world.send_periodically("loop", 500, start_ms=1)
-    latencies = [outcome.timing.total_ms for outcome in world.run().of("loop")]
+    world.send_periodically("camera", 500, start_ms=1)
+    latencies = [outcome.timing.total_ms for outcome in world.run().of("camera")]
     resumed_ms = [at_ns / MS for at_ns, step, *_ in world.driver.journal if step == "resume"]
     assert [at_ms for at_ms in resumed_ms if 10 < at_ms < 99] == []
     assert max(latencies[5:]) == pytest.approx(1.5, abs=0.01)
